@@ -1,0 +1,38 @@
+"""Fast, exact hyperparameter search for support vector regression."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rayscreen.deploy.modelfile import load
+    from rayscreen.errors import RayscreenError
+    from rayscreen.models.svc import SVC
+    from rayscreen.models.svr import SVR
+    from rayscreen.models.twin import TSVR, TWSVR
+    from rayscreen.models.twsvm import TWSVM
+    from rayscreen.search.searchcv import SearchCV
+
+__version__ = "0.1.0"
+__all__ = ["SVC", "SVR", "TSVR", "TWSVM", "TWSVR", "RayscreenError", "SearchCV", "load"]
+
+# Imported on first use, so that loading a model pays for neither scikit-learn nor numba.
+_HOMES = {
+    "SVR": "models.svr",
+    "SVC": "models.svc",
+    "TSVR": "models.twin",
+    "TWSVR": "models.twin",
+    "TWSVM": "models.twsvm",
+    "SearchCV": "search.searchcv",
+    "load": "deploy.modelfile",
+    "RayscreenError": "errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rayscreen' has no attribute {name!r}")
+    return getattr(import_module(f"rayscreen.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

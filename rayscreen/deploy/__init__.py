@@ -1,0 +1,1 @@
+"""The model file and its predictor. Needs neither Ray, Optuna nor scikit-learn."""

@@ -1,0 +1,1 @@
+"""The estimators: each reduces its model to problem (1)."""

@@ -1,0 +1,1 @@
+"""Problem (1) of docs/maths.md: its matrices, screening rules and solvers."""

@@ -1,0 +1,1 @@
+"""Spaces, samplers, trials, the solution store and the engines that run them."""
