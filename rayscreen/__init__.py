@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from rayscreen.models.svr import SVR
     from rayscreen.models.twin import TSVR, TWSVR
     from rayscreen.models.twsvm import TWSVM
+    from rayscreen.runs.package import save
     from rayscreen.search.searchcv import SearchCV
 
 __version__ = "0.1.0"
-__all__ = ["SVC", "SVR", "TSVR", "TWSVM", "TWSVR", "RayscreenError", "SearchCV", "load"]
+__all__ = ["SVC", "SVR", "TSVR", "TWSVM", "TWSVR", "RayscreenError", "SearchCV", "load", "save"]
 
 # Imported on first use, so that loading a model pays for neither scikit-learn nor numba.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "TWSVM": "models.twsvm",
     "SearchCV": "search.searchcv",
     "load": "deploy.modelfile",
+    "save": "runs.package",
     "RayscreenError": "errors",
 }
 

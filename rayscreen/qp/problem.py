@@ -6,7 +6,10 @@ Equation numbers refer to docs/maths.md.
 """
 
 import math
+import time
 from dataclasses import dataclass
+from functools import cached_property
+from threading import Event
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -43,6 +46,11 @@ class Problem:
     hi: Array
     equality: bool
 
+    @cached_property
+    def width(self) -> float:
+        """Σ(hi − lo), which grows in proportion to C."""
+        return float(self.hi.sum() - self.lo.sum())
+
 
 @dataclass(frozen=True)
 class Options:
@@ -54,7 +62,11 @@ class Options:
     set_aside: bool = True
     max_iter: int = -1
     deadline: float = math.inf  # on time.monotonic()
+    cancel: Event | None = None
     threads: int = 1
+
+    def expired(self) -> bool:
+        return time.monotonic() > self.deadline or bool(self.cancel and self.cancel.is_set())
 
 
 @dataclass(frozen=True, eq=False)

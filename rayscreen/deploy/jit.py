@@ -1,0 +1,66 @@
+"""How every hot loop is compiled, and the two operations that numba cannot vectorise unaided."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic, overload
+
+# Sums may be reordered, which vectorises them, but NaN and infinity keep their meaning.
+_FLAGS: dict[str, Any] = {
+    "nogil": True,
+    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
+    "error_model": "numpy",
+}
+
+# For what Python calls, cached on disk; and for the parts of those, which need no wrapper.
+compiled: Callable[[Callable[..., Any]], Any] = numba.njit(cache=True, **_FLAGS)
+part: Callable[[Callable[..., Any]], Any] = numba.njit(
+    no_cpython_wrapper=True, no_cfunc_wrapper=True, **_FLAGS
+)
+
+_SAME_SIZE = {types.float32: types.int32, types.int32: types.float32, types.int64: types.float64}
+
+
+@intrinsic
+def reinterpret(_: Any, value: Any) -> Any:
+    """The same bits as another type: a float32 as an int32, or an integer as a float."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
+
+    return _SAME_SIZE[value](value), generate
+
+
+def half_power(t: Any) -> Any:
+    """2⁻ᵗ for t ≥ 0. Compiled, it is a polynomial accurate to the last bit or two."""
+    return 2.0**-t
+
+
+@overload(half_power, jit_options={"fastmath": {"contract"}})
+def _half_power(t: Any) -> Any:
+    # The cap on t keeps later products clear of subnormal numbers, which are slow.
+    single = t == types.float32
+    real: Any = np.float32 if single else np.float64
+    whole: Any = np.int32 if single else np.int64
+    degree, bias, shift, cap = (6, 127, 23, 60) if single else (12, 1023, 52, 500)
+    series = [math.log(2) ** k / math.factorial(k) for k in range(degree + 1)]
+    if single:
+        fitted = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=(-0.5, 0.5))
+        series = [1.0, *fitted.convert(kind=np.polynomial.Polynomial).coef[1:]]
+    coefficients = tuple(real(c) for c in reversed(series))
+
+    def polynomial(t: Any) -> Any:
+        t = t if t < real(cap) else real(cap)
+        nearest = np.int32(t + real(0.5))
+        fraction = real(nearest) - t
+        value = coefficients[0]
+        for k in range(1, degree + 1):
+            value = value * fraction + coefficients[k]
+        return value * reinterpret(whole((bias - nearest) << shift))
+
+    # numba wants the stub's signature and the implementation's to be the same.
+    return polynomial

@@ -1,0 +1,99 @@
+"""What is left of any model after training: a kernel expansion and a rule to read it."""
+
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rayscreen.deploy.kernel import Array, Kernel, KernelColumns, Points
+
+# Kernel entries above which compiled code pays: at once if it is loaded, else for its import.
+_WORTH_CALLING = 20_000
+_WORTH_LOADING = 30_000_000
+_TILE_ENTRIES = 1 << 17
+
+
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """The k functions K(x, vectors) @ weights + intercepts.
+
+    For the linear kernel `vectors` is None and `weights` has a row for each feature. For a
+    precomputed one, `vectors` holds the numbers of the training rows.
+    """
+
+    kernel: Kernel
+    vectors: Points | None
+    weights: Array
+    intercepts: Array
+
+    def __call__(self, X: Points) -> Array:
+        """The functions' values, shape (len(X), k)."""
+        if self.vectors is None:
+            return X @ self.weights + self.intercepts
+        n_rows, n_vectors = X.shape[0], len(self.weights)
+        if n_rows * n_vectors == 0:
+            return np.tile(self.intercepts, (n_rows, 1))
+        worth = _WORTH_CALLING if "rayscreen.deploy.tiles" in sys.modules else _WORTH_LOADING
+        if n_rows >= 32 and n_rows * n_vectors > worth and self.kernel.name in ("rbf", "laplacian"):
+            from rayscreen.deploy.tiles import expand
+
+            return expand(self.kernel, self.vectors, self.weights, X) + self.intercepts
+        step = max(64, _TILE_ENTRIES // n_vectors)
+        if n_rows <= step:
+            return self._columns.rows(X) @ self.weights + self.intercepts
+        tiles = (self._columns.rows(X[i : i + step]) for i in range(0, n_rows, step))
+        return np.concatenate([tile @ self.weights for tile in tiles]) + self.intercepts
+
+    @cached_property
+    def _columns(self) -> KernelColumns:
+        return KernelColumns(self.kernel, self.vectors)
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    """A trained model. `rule` says how the expansion's outputs become a prediction.
+
+    "mean": their mean. "sign": one output for each pair of classes i < j, positive for i.
+    "nearest": two for each pair, the signed distances to the planes of i and of j.
+    """
+
+    expansion: Expansion
+    rule: str
+    classes: Array | None = None
+
+    def predict(self, X: Points) -> Array:
+        return self.decide(self.expansion(X))
+
+    def decide(self, outputs: Array) -> Array:
+        """Predictions from the expansion's outputs. A tied vote goes to the first class."""
+        if self.classes is None:
+            return outputs[:, 0] if outputs.shape[1] == 1 else outputs.mean(axis=1)
+        return self.classes[self._votes(self.margins(outputs)).argmax(axis=1)]
+
+    def margins(self, outputs: Array) -> Array:
+        """Shape (n, pairs): positive where a pair's first class wins."""
+        if self.rule == "nearest":
+            return np.abs(outputs[:, 1::2]) - np.abs(outputs[:, 0::2])
+        return outputs
+
+    def decision_function(self, outputs: Array) -> Array:
+        """As scikit-learn's SVC: the second class's margin, or votes with ties broken."""
+        margins = self.margins(outputs)
+        if margins.shape[1] == 1:
+            return -margins[:, 0]
+        first, second = self._pairs
+        confidence = margins @ (first - second)
+        return self._votes(margins) + confidence / (3 * (np.abs(confidence) + 1))
+
+    def _votes(self, margins: Array) -> Array:
+        first, second = self._pairs
+        return (margins > 0) @ first + (margins <= 0) @ second
+
+    @cached_property
+    def _pairs(self) -> tuple[Array, Array]:
+        """Each pair's first and second class, one-hot, shape (pairs, classes)."""
+        assert self.classes is not None
+        identity = np.eye(len(self.classes))
+        first, second = np.triu_indices(len(identity), 1)
+        return identity[first], identity[second]

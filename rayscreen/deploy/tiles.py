@@ -1,0 +1,212 @@
+"""Kernel rows at speed: compiled, vectorised, and summed in tiles that stay in the cache."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import joblib
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from rayscreen.deploy.jit import compiled, half_power, part
+from rayscreen.deploy.kernel import (
+    Array,
+    Kernel,
+    KernelColumns,
+    Points,
+    dense,
+    is_sparse,
+    squared_norms,
+)
+
+# Up to here a loop over differences beats BLAS, and it does not cancel.
+FEW_FEATURES = 24
+_STRIP = 512
+_TILE_ROWS = 256
+_TILE_ENTRIES = 1 << 18
+_ENTRIES_FOR_A_THREAD = 400_000
+
+
+@part
+def _strip(x: Array, columns: Array, first: int, squared: bool, out: Array) -> None:
+    """out[j] = 2^−distance(x, columns[:, first + j]), squared Euclidean or Manhattan."""
+    n = len(out)
+    for j in range(n):
+        out[j] = 0
+    grouped = len(x) - len(x) % 4 if squared else 0
+    for k in range(0, grouped, 4):
+        z0, z1 = columns[k, first:], columns[k + 1, first:]
+        z2, z3 = columns[k + 2, first:], columns[k + 3, first:]
+        x0, x1, x2, x3 = x[k], x[k + 1], x[k + 2], x[k + 3]
+        for j in range(n):
+            d0, d1, d2, d3 = z0[j] - x0, z1[j] - x1, z2[j] - x2, z3[j] - x3
+            out[j] += d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3
+    for k in range(grouped, len(x)):
+        z0, x0 = columns[k, first:], x[k]
+        for j in range(n):
+            d0 = z0[j] - x0
+            out[j] += d0 * d0 if squared else abs(d0)
+    for j in range(n):
+        out[j] = half_power(out[j])
+
+
+@compiled
+def _fill(A: Array, columns: Array, squared: bool, out: Array, start: int, stop: int) -> None:
+    for i in range(start, stop):
+        for first in range(0, columns.shape[1], 2 * _STRIP):
+            _strip(A[i], columns, first, squared, out[i, first : first + 2 * _STRIP])
+
+
+@compiled
+def _accumulate(
+    A: Array, weights: Array, columns: Array, squared: bool, out: Array, start: int, stop: int
+) -> None:
+    buffer = np.empty(_STRIP, A.dtype)
+    for first in range(start, stop, _STRIP):
+        values = buffer[: min(_STRIP, stop - first)]
+        for i in range(len(A)):
+            _strip(A[i], columns, first, squared, values)
+            for k in range(len(out)):
+                weight, total = weights[i, k], out[k, first:]
+                for j in range(len(values)):
+                    total[j] += weight * values[j]
+
+
+@compiled
+def _dots_to_rbf(dots: Array, row_norms: Array, column_norms: Array) -> None:
+    zero = dots.dtype.type(0)
+    for i in range(len(dots)):
+        row, norm = dots[i], row_norms[i]
+        for j in range(len(row)):
+            distance = norm + column_norms[j] - (row[j] + row[j])
+            row[j] = half_power(distance if distance > zero else zero)
+
+
+@compiled
+def add_rows(matrix: Array, rows: Array, weights: Array, out: Array) -> None:
+    """out += weights @ matrix[rows], summed in float64."""
+    grouped = len(rows) - len(rows) % 4
+    for k in range(0, grouped, 4):
+        q0, q1 = matrix[rows[k]], matrix[rows[k + 1]]
+        q2, q3 = matrix[rows[k + 2]], matrix[rows[k + 3]]
+        w0, w1, w2, w3 = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
+        for j in range(len(out)):
+            out[j] += w0 * q0[j] + w1 * q1[j] + w2 * q2[j] + w3 * q3[j]
+    for k in range(grouped, len(rows)):
+        q0, w0 = matrix[rows[k]], weights[k]
+        for j in range(len(out)):
+            out[j] += w0 * q0[j]
+
+
+@cache
+def _thread_pools() -> tuple[int, ThreadpoolController]:
+    return joblib.cpu_count(), ThreadpoolController().select(user_api="blas")
+
+
+def usable_threads() -> int:
+    """The cores that this process may use: BLAS's limit is how users and schedulers say so."""
+    cores, blas = _thread_pools()
+    return min([cores, *(pool["num_threads"] for pool in blas.info())])
+
+
+def in_parts(work: Callable[[int, int], None], count: int, entries: int, threads: int) -> None:
+    """Run `work(start, stop)` over range(count), on several threads if `entries` justify it."""
+    threads = min(threads, count, entries // _ENTRIES_FOR_A_THREAD)
+    if threads <= 1:
+        return work(0, count)
+    own, *others = pairwise(count * k // threads for k in range(threads + 1))
+    with ThreadPoolExecutor(len(others)) as pool:
+        running = [pool.submit(work, *bounds) for bounds in others]
+        work(*own)
+        for future in running:
+            future.result()
+
+
+def is_direct(kernel: Kernel, points: Points) -> bool:
+    """Whether rows come from the compiled loop, about as cheaply as from memory."""
+    if is_sparse(points):
+        return False
+    return kernel.name == "laplacian" or (kernel.name == "rbf" and points.shape[1] <= FEW_FEATURES)
+
+
+class Tiles:
+    """K(·, points) in `dtype`. Both sides are points that went through `place`."""
+
+    def __init__(self, kernel: Kernel, points: Points, dtype: Any, threads: int) -> None:
+        self.dtype, self.threads, self.size = dtype, threads, points.shape[0]
+        self.points, self.squared = points, kernel.name == "rbf"
+        self.direct = kernel.name != "precomputed" and is_direct(kernel, points)
+        self.plain = None if _is_rescaled(kernel, points) else KernelColumns(kernel, points)
+        if self.direct:
+            self.columns = np.ascontiguousarray(points.T)
+        elif self.plain is None:
+            self.norms = squared_norms(points)
+
+    def fill(self, A: Points, out: Array) -> None:
+        """out[:] = K(A, points)."""
+        if self.direct:
+            arguments = (A, self.columns, self.squared, out)
+            in_parts(lambda i, j: _fill(*arguments, i, j), len(A), out.size, self.threads)
+        elif self.plain is None:
+            np.matmul(A, self.points.T, out=out)
+            norms = squared_norms(A)
+            in_parts(
+                lambda i, j: _dots_to_rbf(out[i:j], norms[i:j], self.norms),
+                len(A),
+                out.size,
+                self.threads,
+            )
+        else:
+            step = max(32, _TILE_ENTRIES // self.size)
+            with np.errstate(over="ignore"):
+                for i in range(0, A.shape[0], step):
+                    out[i : i + step] = self.plain.rows(A[i : i + step])
+
+    def accumulate(self, A: Points, weights: Array, out: Array) -> None:
+        """out += weights.T @ K(A, points), without storing K. `out` is float64, (k, points)."""
+        count = A.shape[0]
+        if self.direct:
+            arguments = (A, weights, self.columns, self.squared, out)
+            entries = count * self.size
+            in_parts(lambda i, j: _accumulate(*arguments, i, j), self.size, entries, self.threads)
+            return
+        buffer = np.empty((min(count, _TILE_ROWS), self.size), self.dtype)
+        for i in range(0, count, _TILE_ROWS):
+            tile = buffer[: min(_TILE_ROWS, count - i)]
+            self.fill(A[i : i + _TILE_ROWS], tile)
+            for total, column in zip(out, weights[i : i + _TILE_ROWS].T, strict=True):
+                add_rows(tile, np.arange(len(tile)), column.copy(), total)
+
+
+def _is_rescaled(kernel: Kernel, points: Points) -> bool:
+    return kernel.name in ("rbf", "laplacian") and not is_sparse(points)
+
+
+def place(kernel: Kernel, points: Points, centre: Array | None, dtype: Any) -> Points:
+    """Points as `Tiles` takes them: dense distance kernels become 2^−distance in `dtype`."""
+    if not _is_rescaled(kernel, points):
+        return points
+    scale = kernel.gamma / math.log(2)
+    scale = math.sqrt(scale) if kernel.name == "rbf" else scale
+    placed = np.empty(points.shape, dtype)
+    return np.multiply(points - centre, scale, out=placed, casting="same_kind")
+
+
+def expand(kernel: Kernel, vectors: Points, weights: Array, X: Points) -> Array:
+    """K(X, vectors) @ weights in float64, on every usable core."""
+    centre = None if is_sparse(vectors) else vectors.mean(axis=0)
+    placed, threads = place(kernel, vectors, centre, np.float64), usable_threads()
+    weights = np.array(weights, np.float64, order="C")
+    outputs = np.empty((X.shape[0], weights.shape[1]))
+    step = 1 << 14 if is_direct(kernel, vectors) else 1 << 11
+    for i in range(0, X.shape[0], step):
+        rows = X[i : i + step]
+        rows = type(vectors)(rows) if centre is None else dense(rows)
+        totals = np.zeros((weights.shape[1], rows.shape[0]))
+        tiles = Tiles(kernel, place(kernel, rows, centre, np.float64), np.float64, threads)
+        tiles.accumulate(placed, weights, totals)
+        outputs[i : i + step] = totals.T
+    return outputs

@@ -1,0 +1,147 @@
+"""What the five estimators share. A family adds its parameters and `train`."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from rayscreen.deploy.kernel import Array, Kernel, Points
+from rayscreen.deploy.machine import Machine
+from rayscreen.deploy.tiles import usable_threads
+from rayscreen.models.inputs import ACCEPTED, training_set
+from rayscreen.models.parameters import check_parameter
+from rayscreen.models.training import Fit, TrainContext, TrainingSet
+from rayscreen.qp.buffers import DEFAULT_BUDGET
+from rayscreen.qp.problem import Options, Problem, Solution
+from rayscreen.qp.solve import solve
+
+
+class ScreenedEstimator(BaseEstimator, ABC):
+    """`fit` is `prepare`, `train` and `adopt`; a search calls them apart to share the work."""
+
+    kernel: Any
+    gamma: float | str
+    degree: int
+    coef0: float
+    C: float
+    tol: float
+    screening: bool | str
+    solver: str
+    max_iter: int
+    machine_: Machine
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on rows `X` and targets `y`. A weight multiplies its row's C."""
+        self.check_params()
+        data = self.prepare(X, y, sample_weight)
+        fit = self.train(data, TrainContext(threads=usable_threads()))
+        if not fit.converged:
+            warnings.warn(
+                f"{type(self).__name__} stopped before reaching tol={self.tol}: scale the "
+                "features and the target, lower C, or raise max_iter",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return self.adopt(data, fit)
+
+    def predict(self, X: Any) -> Array:
+        outputs = self._outputs(X)
+        return self.machine_.decide(outputs)
+
+    def check_params(self) -> None:
+        """Refuse a bad parameter value by name."""
+        for name, value in vars(self).items():
+            check_parameter(name, value)
+
+    def prepare(
+        self, X: Any, y: Any, sample_weight: Any = None, held_out: Any = None
+    ) -> TrainingSet:
+        """Validate a fold once, for any number of calls to `train`."""
+        return training_set(self, X, y, sample_weight, held_out)
+
+    @abstractmethod
+    def train(self, data: TrainingSet, context: TrainContext) -> Fit:
+        """Reduce the model to (1) and solve it, leaving the estimator as it is."""
+
+    def adopt(self, data: TrainingSet, fit: Fit) -> Self:
+        """Become fitted with the result of `train`."""
+        self.machine_, self.n_features_in_ = fit.machine, data.n_features
+        vars(self).pop("feature_names_in_", None)
+        if data.feature_names is not None:
+            self.feature_names_in_ = data.feature_names
+        if is_classifier(self):
+            self.classes_ = data.classes
+        self.converged_ = fit.converged
+        self.dual_gap_ = sum(solution.gap for solution in fit.solutions)
+        self.n_iter_: Any = sum(solution.iterations for solution in fit.solutions)
+        self.screened_proved_, self.screened_set_aside_ = fit.proved, fit.set_aside
+        return self
+
+    def kernel_key(self) -> Hashable:
+        """Equal for two estimators that can share a kernel matrix or a factorisation."""
+        if self.kernel == "poly":
+            return self.kernel, self.gamma, self.degree, self.coef0
+        return (self.kernel, self.gamma) if self.kernel in ("rbf", "laplacian") else (self.kernel,)
+
+    def memory_needed(self, n_rows: int, n_features: int) -> int:
+        """An upper estimate of the bytes that one `train` call uses."""
+        vectors = 8 * n_rows * (4 * n_features + 32)
+        if self.kernel == "linear":
+            return vectors
+        return vectors + min(8 * n_rows**2, DEFAULT_BUDGET) + 16 * min(n_rows, 4096) ** 2
+
+    def _kernel(self, data: TrainingSet) -> Kernel:
+        """The kernel with a number for gamma, and none of the parameters that it ignores."""
+        if callable(self.kernel):
+            return Kernel("callable", function=self.kernel)
+        if self.kernel not in ("poly", "rbf", "laplacian"):
+            return Kernel(self.kernel)
+        if self.gamma == "scale":
+            gamma = 1 / (data.n_features * data.variance) if data.variance else 1.0
+        else:
+            gamma = 1 / data.n_features if self.gamma == "auto" else float(self.gamma)
+        if self.kernel == "poly":
+            return Kernel("poly", gamma, int(self.degree), float(self.coef0))
+        return Kernel(self.kernel, gamma)
+
+    def _options(self, context: TrainContext) -> Options:
+        return Options(
+            tol=float(self.tol),
+            solver=self.solver,
+            prove=bool(self.screening),
+            set_aside=bool(self.screening) and self.screening != "proved",
+            max_iter=int(self.max_iter),
+            deadline=context.deadline,
+            cancel=context.cancel,
+            threads=context.threads,
+        )
+
+    def _solve(self, problem: Problem, context: TrainContext, index: int = 0) -> Solution:
+        """Solve the model's `index`-th problem, from the neighbour's if there is one."""
+        start = context.starts[index] if index < len(context.starts) else None
+        if start is not None and start.a.shape != problem.p.shape:
+            start = None
+        return solve(problem, self._options(context), start)
+
+    def _outputs(self, X: Points) -> Array:
+        """The expansion's outputs for rows that a user passed."""
+        check_is_fitted(self, "machine_")
+        return self.machine_.expansion(validate_data(self, X, reset=False, **ACCEPTED))
+
+    def _linear_weights(self) -> Array:
+        """For `coef_`: a row of feature weights for each of the expansion's outputs."""
+        check_is_fitted(self, "machine_")
+        if self.machine_.expansion.vectors is not None:
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        return self.machine_.expansion.weights.T
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        tags.input_tags.sparse = True
+        return tags

@@ -1,0 +1,87 @@
+"""Support vector regression."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+from rayscreen.deploy.kernel import Array
+from rayscreen.deploy.machine import Machine
+from rayscreen.models.base import ScreenedEstimator
+from rayscreen.models.design import Design, expansion, precision
+from rayscreen.models.training import Fit, TrainContext, TrainingSet
+from rayscreen.qp.problem import Problem
+
+
+class SVR(RegressorMixin, ScreenedEstimator):
+    """ε-insensitive regression, with the parameters and the predictions of scikit-learn's SVR.
+
+    `fit_intercept=False` drops the intercept, as Pan et al. do. See docs/models.md.
+    """
+
+    def __init__(
+        self,
+        *,
+        kernel: Any = "rbf",
+        C: float = 1.0,
+        epsilon: float = 0.1,
+        gamma: float | str = "scale",
+        degree: int = 3,
+        coef0: float = 0.0,
+        tol: float = 1e-3,
+        fit_intercept: bool = True,
+        screening: bool | str = True,
+        solver: str = "auto",
+        max_iter: int = -1,
+    ) -> None:
+        self.kernel = kernel
+        self.C = C
+        self.epsilon = epsilon
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.tol = tol
+        self.fit_intercept = fit_intercept
+        self.screening = screening
+        self.solver = solver
+        self.max_iter = max_iter
+
+    def train(self, data: TrainingSet, context: TrainContext) -> Fit:
+        kernel, bound, workspace = self._kernel(data), self.C * data.weights, context.workspace
+        dtype = precision(kernel, data.sample, bound.max(), self.tol)
+        design = workspace.get(
+            ("kernel", data, kernel, dtype),
+            lambda: Design(kernel, data.sample, dtype, workspace.buffers, context.threads),
+        )
+        equality = bool(self.fit_intercept)
+        problem = Problem(design.gram, data.y, float(self.epsilon), -bound, bound, equality)
+        solution = self._solve(problem, context)
+        machine = Machine(expansion(kernel, data, solution.a[:, None], [solution.b]), "mean")
+        if data.held_out is None:
+            return Fit(machine, (solution,))
+        return Fit(machine, (solution,), (design.held_out(solution.a) + solution.b)[:, None])
+
+    def adopt(self, data: TrainingSet, fit: Fit) -> Self:
+        a = fit.solutions[0].a
+        support = np.flatnonzero(a)
+        self.support_ = data.rows[support].astype(np.int32)
+        self.support_vectors_ = (
+            np.empty((0, 0)) if self.kernel == "precomputed" else data.X[support]
+        )
+        self.n_support_ = np.array([len(support)], np.int32)
+        self.dual_coef_ = a[None, support]
+        self.intercept_ = fit.machine.expansion.intercepts
+        self.shape_fit_ = (data.n_given, data.n_features)
+        self.fit_status_ = int(not fit.converged)
+        return super().adopt(data, fit)
+
+    @property
+    def coef_(self) -> Array:
+        """The features' weights, shape (1, n_features); for the linear kernel only."""
+        return self._linear_weights()
+
+    def to_sklearn(self) -> Any:
+        """A plain scikit-learn estimator with the same predictions."""
+        from rayscreen.models.convert import to_sklearn
+
+        return to_sklearn(self)

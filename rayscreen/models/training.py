@@ -1,0 +1,115 @@
+"""What goes into and comes out of training, for one fit or for the many of a search."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from threading import Event
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy.sparse
+
+from rayscreen.deploy.kernel import Array, Points, is_sparse
+from rayscreen.deploy.machine import Machine
+from rayscreen.qp.buffers import DEFAULT_BUDGET, Buffers
+from rayscreen.qp.gram import Sample
+from rayscreen.qp.problem import Solution, Start
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSet:
+    """Validated rows with a positive weight. For a classifier `y` indexes `classes`.
+
+    `rows` are their numbers among the `n_given` rows that the user passed. With a precomputed
+    kernel, `X` and `held_out` keep only those columns.
+    """
+
+    X: Points
+    y: Array
+    weights: Array
+    rows: Array
+    n_given: int
+    n_features: int
+    classes: Array | None = None
+    held_out: Points | None = None
+    feature_names: Array | None = None
+
+    @cached_property
+    def sample(self) -> Sample:
+        return stacked(self.X, self.held_out)
+
+    @cached_property
+    def variance(self) -> float:
+        """Of all entries of X, as gamma="scale" defines it; weights count as repeated rows."""
+        share = self.weights / (self.weights.sum() * self.X.shape[1])
+        mean = float((share @ self.X).sum())
+        if is_sparse(self.X):
+            return max(float((share @ self.X.multiply(self.X)).sum()) - mean**2, 0.0)
+        return 0.0 if np.ptp(self.X) == 0 else float((share @ (self.X - mean) ** 2).sum())
+
+
+def stacked(X: Points, held_out: Points | None) -> Sample:
+    if held_out is None:
+        return Sample(X, X.shape[0])
+    parts = [X, held_out]
+    points = scipy.sparse.vstack(parts, format="csr") if is_sparse(X) else np.vstack(parts)
+    return Sample(points, X.shape[0])
+
+
+class Workspace:
+    """One thread's memory between fits: the last matrix or factorisation, and its buffers."""
+
+    def __init__(self, budget_bytes: int = DEFAULT_BUDGET) -> None:
+        self.buffers = Buffers(budget_bytes)
+        self._held: dict[Hashable, tuple[Hashable, Any]] = {}
+
+    def get(self, key: Hashable, build: Callable[[], T], slot: Hashable = "matrix") -> T:
+        """What `build` made for `key`. A slot holds one thing, so a new key drops the old."""
+        if slot not in self._held or self._held[slot][0] != key:
+            self._held.pop(slot, None)
+            self._held[slot] = key, build()
+        return self._held[slot][1]
+
+
+@dataclass(frozen=True)
+class TrainContext:
+    """What a search knows and a lone fit does not. None of it changes the answer."""
+
+    starts: tuple[Start, ...] = ()
+    deadline: float = math.inf
+    cancel: Event | None = None
+    threads: int = 1
+    workspace: Workspace = field(default_factory=Workspace)
+    path_end: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A trained machine, its expansion's outputs on the held-out rows, and how the solves went."""
+
+    machine: Machine
+    solutions: tuple[Solution, ...]
+    held_out: Array | None = None
+
+    @property
+    def starts(self) -> tuple[Start, ...]:
+        return tuple(solution.as_start() for solution in self.solutions)
+
+    @property
+    def converged(self) -> bool:
+        return all(solution.converged for solution in self.solutions)
+
+    @property
+    def timed_out(self) -> bool:
+        return any(solution.timed_out for solution in self.solutions)
+
+    @property
+    def proved(self) -> float:
+        return sum(solution.proved for solution in self.solutions) / len(self.solutions)
+
+    @property
+    def set_aside(self) -> float:
+        return sum(solution.set_aside for solution in self.solutions) / len(self.solutions)

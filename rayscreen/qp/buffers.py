@@ -1,0 +1,27 @@
+"""Large scratch arrays, allocated once: a fresh one costs a page fault for every 4 kB."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rayscreen.qp.problem import Array
+
+DEFAULT_BUDGET = 1 << 30
+
+
+class Buffers:
+    """One thread's scratch space. `budget` is the most bytes to spend on stored kernel rows."""
+
+    def __init__(self, budget: int = DEFAULT_BUDGET) -> None:
+        self.budget = budget
+        self._held: dict[str, Array] = {}
+
+    def take(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+        """An uninitialised array that stays valid until `name` is taken again."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        held = self._held.get(name)
+        if held is None or len(held) < size:
+            # Pages that are never touched cost nothing, so leave room to grow.
+            held = self._held[name] = np.empty(size + min(size, 32 << 20), np.uint8)
+        return held[:size].view(dtype).reshape(shape)

@@ -1,0 +1,48 @@
+"""Problem (1) handed to cvxopt."""
+
+import cvxopt
+import numpy as np
+
+from rayscreen.qp.problem import Array, Options, Problem
+
+_MAX_STEPS = 100
+
+
+def solve_with_cvxopt(problem: Problem, a: Array, options: Options) -> tuple[Array, int]:
+    """The solution with the same Σa as `a`, and the steps taken.
+
+    A sample whose box spans zero is split into a positive and a negative part, which makes
+    ε‖a‖₁ linear. Each part is measured as a share of its bound.
+    """
+    rising, falling = np.flatnonzero(problem.hi > 0), np.flatnonzero(problem.lo < 0)
+    owner = np.concatenate([rising, falling])
+    bound = np.concatenate([problem.hi[rising], problem.lo[falling]])
+    size, unit = len(owner), np.abs(bound).max()
+    quadratic = problem.gram.block(owner) * np.outer(bound, bound) / unit
+    # Rounding can leave Q slightly indefinite, which cvxopt's Cholesky factorisation refuses.
+    quadratic[np.diag_indices(size)] *= 1 + 1e-13
+    linear = (problem.epsilon * np.abs(bound) - problem.p[owner] * bound) / unit
+    box = cvxopt.spmatrix([-1.0] * size + [1.0] * size, range(2 * size), [*range(size)] * 2)
+    limits = cvxopt.matrix(np.repeat([0.0, 1.0], size))
+    equality = (cvxopt.matrix(bound[None] / unit), cvxopt.matrix(a.sum() / unit))
+    accuracy = min(options.tol, 1e-3) ** 2 * 1e-3
+    answer = cvxopt.solvers.qp(
+        cvxopt.matrix(quadratic),
+        cvxopt.matrix(linear),
+        box,
+        limits,
+        *(equality if problem.equality else ()),
+        options={
+            "show_progress": False,
+            "maxiters": min(_MAX_STEPS, options.max_iter),
+            "abstol": accuracy,
+            "reltol": 1e-15,
+            "feastol": 1e-9,
+        },
+    )
+    share = np.asarray(answer["x"]).ravel().clip(0, 1)
+    # An interior point only nears its bounds; those whose multiplier is the larger are active.
+    at_zero, at_bound = (np.asarray(answer["z"]) > np.asarray(answer["s"])).reshape(2, size)
+    share = np.where(at_zero, 0.0, np.where(at_bound, 1.0, share))
+    solution = np.bincount(owner, share * bound, len(a))
+    return solution, answer["iterations"]
