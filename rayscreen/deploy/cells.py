@@ -1,0 +1,70 @@
+"""What one cell of a user's table means: a number, a moment, a category, or nothing."""
+
+import math
+from collections.abc import Callable
+from datetime import UTC, date, datetime, timedelta
+from typing import Any
+
+import numpy as np
+
+from rayscreen.errors import RayscreenError
+
+MISSING_WORDS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none"})
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def fold(text: str) -> str:
+    """The spelling by which names and categories are compared: one case, single spaces."""
+    return " ".join(text.split()).casefold()
+
+
+def as_text(cell: Any) -> str:
+    """The cell as a category; a missing one is the empty text, and 4.0 is "4"."""
+    if isinstance(cell, str):
+        return " ".join(cell.split())
+    if isinstance(cell, bytes):
+        return as_text(cell.decode())
+    if isinstance(cell, float | np.floating) and cell.is_integer():
+        return str(int(cell))
+    # Compared as text because pandas is not imported here, and its NA has no truth value.
+    text = str(cell)
+    return "" if text in ("None", "nan", "NaT", "<NA>") else text
+
+
+def as_number(cell: Any) -> float:
+    if fold(as_text(cell)) in MISSING_WORDS:
+        return math.nan
+    if isinstance(cell, np.complexfloating | np.datetime64 | np.timedelta64):
+        raise TypeError("NumPy would convert it, but to something else")
+    return float(cell)
+
+
+def as_seconds(cell: Any) -> float:
+    """Seconds since 1970; a time without a zone is taken as UTC."""
+    if not isinstance(cell, str | date | np.datetime64) and as_text(cell):
+        raise TypeError("a number is not a date")
+    text = as_text(cell)
+    if fold(text) in MISSING_WORDS:
+        return math.nan
+    moment = datetime.fromisoformat(text)
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) / timedelta(seconds=1)
+
+
+def parse_cells(name: str, cells: Any, parse: Callable[[Any], float], wanted: str) -> np.ndarray:
+    """Parse a column, naming the first cell that is not what is `wanted`."""
+    if hasattr(cells, "factorize"):
+        codes, distinct = cells.factorize(use_na_sentinel=False)
+    else:
+        codes, distinct = np.arange(len(cells)), cells
+    values = np.empty(len(distinct))
+    for code, cell in enumerate(distinct):
+        try:
+            values[code] = parse(cell)
+        except (TypeError, ValueError, OverflowError):
+            row = int(np.argmax(codes == code))
+            raise cell_error(name, row, f"{str(cell)[:60]!r} is not {wanted}") from None
+    return values[codes]
+
+
+def cell_error(name: str, row: int, fault: str) -> RayscreenError:
+    return RayscreenError(f"column {name!r}, row {row} (counting from 0): {fault}")

@@ -1,0 +1,218 @@
+"""A predictor as JSON and arrays, and back. Nothing in a file is trusted, and nothing is run."""
+
+import math
+import os
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from rayscreen.deploy.cells import fold
+from rayscreen.deploy.columns import PERIODS, Column, DateColumn, NumberColumn, TextColumn
+from rayscreen.deploy.container import read_container, write_container
+from rayscreen.deploy.encoding import Encoding
+from rayscreen.deploy.kernel import KERNEL_NAMES, Kernel, is_sparse
+from rayscreen.deploy.machine import Expansion, Machine
+from rayscreen.deploy.predictor import Predictor
+from rayscreen.deploy.region import Region
+from rayscreen.errors import RayscreenError
+
+Arrays = dict[str, np.ndarray]
+_UNSOUND = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
+
+
+def save(predictor: Predictor, path: str | os.PathLike[str]) -> None:
+    """Write the model file, replacing any old one only when the new one is complete."""
+    if predictor.machine.expansion.kernel.function is not None:
+        raise RayscreenError("a callable kernel cannot be saved: a model file holds no code")
+    model, arrays = _describe(predictor), _arrays(predictor)
+    try:
+        _predictor(model, arrays)  # Never write what `load` would refuse.
+    except _UNSOUND as error:
+        raise RayscreenError(f"the model cannot be saved: {error}") from error
+    write_container(path, model, arrays)
+
+
+def load(path: str | os.PathLike[str]) -> Predictor:
+    """Read a model file."""
+    try:
+        return _predictor(*read_container(path))
+    except RayscreenError:
+        raise
+    except _UNSOUND as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise RayscreenError(f"{path} is not a valid model file: {cause[:200]}") from error
+
+
+def _describe(predictor: Predictor) -> dict[str, Any]:
+    machine, kernel = predictor.machine, predictor.machine.expansion.kernel
+    return {
+        "columns": [{"kind": c.kind, **asdict(c)} for c in predictor.encoding.columns],
+        "named": predictor.encoding.named,
+        "kernel": {
+            "name": kernel.name,
+            "gamma": float(kernel.gamma),
+            "degree": int(kernel.degree),
+            "coef0": float(kernel.coef0),
+        },
+        "rule": machine.rule,
+        "classes": None if machine.classes is None else _labels(machine.classes),
+        "target": predictor.target,
+        "spread": predictor.spread,
+        "radius": None if predictor.region is None else predictor.region.radius,
+        "metadata": predictor.metadata,
+    }
+
+
+def _labels(classes: np.ndarray) -> list[Any]:
+    scalars = np.number | np.bool_ | np.str_
+    return [label.item() if isinstance(label, scalars) else label for label in classes]
+
+
+def _arrays(predictor: Predictor) -> Arrays:
+    encoding, expansion, region = predictor.encoding, predictor.machine.expansion, predictor.region
+    arrays = {"fill": encoding.fill, "centre": encoding.centre, "scale": encoding.scale}
+    arrays |= {"weights": expansion.weights, "intercepts": expansion.intercepts}
+    if (vectors := expansion.vectors) is not None:
+        if is_sparse(vectors):
+            arrays |= {part: getattr(vectors, part) for part in ("data", "indices", "indptr")}
+        else:
+            arrays["vectors"] = vectors
+    if predictor.errors is not None:
+        arrays["errors"] = predictor.errors
+    if region is not None:
+        arrays |= {"centres": region.centres, "low": region.low, "high": region.high}
+    return arrays
+
+
+def _predictor(model: Any, arrays: Arrays) -> Predictor:
+    encoding = _encoding(model, arrays)
+    spread = None if model["spread"] is None else _number(model, "spread", least=0)
+    region = None if model["radius"] is None else _region(model, arrays, encoding.width)
+    errors = _array(arrays, "errors", (None,)) if "errors" in arrays else None
+    if errors is not None:
+        _require(len(errors) and (np.diff(errors, prepend=0) >= 0).all(), "errors are not sorted")
+    target, metadata = _typed(model, "target", str), _typed(model, "metadata", dict)
+    machine = _machine(model, arrays, encoding.width)
+    return Predictor(encoding, machine, target, spread, errors, region, metadata)
+
+
+def _encoding(model: Any, arrays: Arrays) -> Encoding:
+    columns = tuple(map(_column, model["columns"]))
+    _require(0 < len(columns) == len({c.name for c in columns}), "columns are absent or repeated")
+    shape = (sum(len(column.feature_names) for column in columns),)
+    fill, scale = (_array(arrays, name, shape, finite=False) for name in ("fill", "scale"))
+    _require(not np.isinf(fill).any() and (scale > 0).all(), "a fill or a scale is out of range")
+    centre = _array(arrays, "centre", shape)
+    return Encoding(columns, fill, centre, scale, _typed(model, "named", bool))
+
+
+def _column(entry: Any) -> Column:
+    name, kind = _typed(entry, "name", str), entry["kind"]
+    if kind == "text":
+        categories = _texts(entry, "categories")
+        _require(categories, f"column {name!r} has no categories")
+        return TextColumn(name, categories)
+    if kind == "date":
+        first, cycles = _number(entry, "first"), _texts(entry, "cycles")
+        _require(set(cycles) <= set(PERIODS), f"column {name!r} has an unknown cycle")
+        return DateColumn(name, first, _number(entry, "last", least=first), cycles)
+    _require(kind == "number", f"column {name!r} is of an unknown kind")
+    return NumberColumn(name)
+
+
+def _machine(model: Any, arrays: Arrays, width: int) -> Machine:
+    kernel, rule = _kernel(model["kernel"]), model["rule"]
+    weights = _array(arrays, "weights", (width if kernel.name == "linear" else None, None))
+    n_vectors, n_outputs = weights.shape
+    intercepts = _array(arrays, "intercepts", (n_outputs,))
+    expansion = Expansion(kernel, _vectors(kernel, arrays, n_vectors, width), weights, intercepts)
+    if rule == "mean":
+        _require(n_outputs > 0 and model["classes"] is None, "the outputs do not fit the rule")
+        return Machine(expansion, rule)
+    _require(rule in ("sign", "nearest"), "the rule is unknown")
+    classes = _classes(_typed(model, "classes", list))
+    needed = math.comb(len(classes), 2) * (2 if rule == "nearest" else 1)
+    _require(0 < n_outputs == needed, "the outputs do not fit the classes")
+    return Machine(expansion, rule, classes)
+
+
+def _kernel(entry: Any) -> Kernel:
+    name, degree = entry["name"], _typed(entry, "degree", int)
+    _require(name in KERNEL_NAMES and 0 <= degree < 2**31, "the kernel is unknown")
+    return Kernel(name, _number(entry, "gamma", least=0), degree, _number(entry, "coef0"))
+
+
+def _vectors(kernel: Kernel, arrays: Arrays, count: int, width: int) -> Any:
+    if kernel.name == "linear":
+        return None
+    if kernel.name == "precomputed":
+        return _indices(arrays, "vectors", count, below=width)
+    if "vectors" in arrays:
+        return _array(arrays, "vectors", (count, width))
+    from scipy.sparse import csr_array
+
+    data = _array(arrays, "data", (None,))
+    indices = _indices(arrays, "indices", len(data), below=width)
+    indptr = _indices(arrays, "indptr", count + 1, below=len(data) + 1)
+    _require((np.diff(indptr) >= 0).all(), "the sparse vectors are out of order")
+    return csr_array((data, indices, indptr), shape=(count, width))
+
+
+def _classes(labels: list[Any]) -> np.ndarray:
+    kinds = {type(label) for label in labels}
+    _require(
+        kinds in ({str}, {int}, {float}, {bool}),
+        "class labels must be all text, all numbers or all booleans",
+    )
+    return np.array(labels, dtype=object if str in kinds else None)
+
+
+def _region(model: Any, arrays: Arrays, width: int) -> Region:
+    centres = _array(arrays, "centres", (None, width))
+    _require(len(centres), "the training region has no centres")
+    low, high = (_array(arrays, name, (width,)) for name in ("low", "high"))
+    return Region(centres, _number(model, "radius", least=0), low, high)
+
+
+def _array(
+    arrays: Arrays, name: str, shape: tuple[int | None, ...], finite: bool = True
+) -> np.ndarray:
+    """The float array `name`, whose sides must be `shape`, None being any length."""
+    array = arrays[name]
+    fits = array.ndim == len(shape) and all(
+        wanted in (None, side) for wanted, side in zip(shape, array.shape, strict=True)
+    )
+    _require(fits and array.dtype.kind == "f", f"{name!r} has the wrong shape or type")
+    _require(not finite or np.isfinite(array).all(), f"{name!r} is not finite")
+    return array
+
+
+def _indices(arrays: Arrays, name: str, count: int, below: int) -> np.ndarray:
+    array = arrays[name]
+    _require(array.shape == (count,) and array.dtype.kind == "i", f"{name!r} is not an index")
+    _require(((array >= 0) & (array < below)).all(), f"{name!r} is out of range")
+    return array
+
+
+def _typed(entry: Any, key: str, kind: type) -> Any:
+    _require(isinstance(entry[key], kind), f"{key!r} has the wrong type")
+    return entry[key]
+
+
+def _number(entry: Any, key: str, least: float = -math.inf) -> float:
+    value = entry[key]
+    _require(math.isfinite(value) and value >= least, f"{key!r} is out of range")
+    return float(value)
+
+
+def _texts(entry: Any, key: str) -> tuple[str, ...]:
+    texts = tuple(entry[key])
+    _require(all(isinstance(text, str) for text in texts), f"{key!r} is not a list of texts")
+    _require(len(set(map(fold, texts))) == len(texts), f"{key!r} has a repeated entry")
+    return texts
+
+
+def _require(condition: Any, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)

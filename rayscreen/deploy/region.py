@@ -1,0 +1,36 @@
+"""Where the training rows lie, summarised so that a row far from them can be flagged."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The part of the box from `low` to `high` that is within `radius` of one of the `centres`.
+
+    The balls catch an unusual combination of usual values. The box catches one wild value,
+    which among many features hardly changes a distance.
+    """
+
+    centres: np.ndarray
+    radius: float
+    low: np.ndarray
+    high: np.ndarray
+
+    def excludes(self, features: np.ndarray) -> np.ndarray:
+        outside_box = ((features < self.low) | (features > self.high)).any(axis=1)
+        return outside_box | (nearest_distance(features, self.centres) > self.radius)
+
+
+def nearest_distance(rows: np.ndarray, centres: np.ndarray, step: int = 4096) -> np.ndarray:
+    # Moving the origin to the data keeps the expanded square from cancelling.
+    origin = centres.mean(axis=0)
+    shifted = centres - origin
+    half_norms = (shifted**2).sum(axis=1) / 2
+    distances = np.empty(len(rows))
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step]
+        nearest = (half_norms - (block - origin) @ shifted.T).argmin(axis=1)
+        distances[start : start + step] = np.linalg.norm(block - centres[nearest], axis=1)
+    return distances

@@ -1,0 +1,1 @@
+"""ONNX export. Only `write` can be imported without the `onnx` extra."""

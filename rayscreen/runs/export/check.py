@@ -1,0 +1,85 @@
+"""Running an exported model beside the predictor, on rows made up from the model itself."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rayscreen.deploy.columns import UNSEEN, Column, DateColumn, TextColumn
+from rayscreen.deploy.kernel import dense
+from rayscreen.deploy.predictor import Predictor
+from rayscreen.errors import RayscreenError
+from rayscreen.runs.export.runtime import open_session
+
+TOLERANCE = 1e-5
+_ROWS = 200
+_MOST_CELLS = 2**22
+
+
+@dataclass(frozen=True)
+class Check:
+    """`error` is the largest difference, as a share of the target's (or the margins') spread."""
+
+    rows: int
+    error: float
+
+
+def check_export(predictor: Predictor, content: bytes) -> Check:
+    encoding, machine = predictor.encoding, predictor.machine
+    values = _made_up_values(predictor)
+    inputs = {c.name: _as_input(c, v) for c, v in zip(encoding.columns, values.T, strict=True)}
+    exported = open_session(content).run(None, inputs)
+    outputs = machine.expansion(encoding.encode(values))
+    expected = machine.decide(outputs) if machine.classes is None else machine.margins(outputs)
+    # A constant has no spread, and differs by rounding alone.
+    spread = predictor.spread or max(expected.std(), 1e-9 * np.abs(expected).max()) or 1.0
+    error = float(np.abs(exported[-1] - expected).max() / spread)
+    if not error <= TOLERANCE:
+        raise RayscreenError(
+            f"onnxruntime differs from the model by {error:.1e} of the spread, "
+            f"more than {TOLERANCE:.0e}, so nothing was written"
+        )
+    if machine.classes is not None:
+        clear = (np.abs(expected) > TOLERANCE * spread).all(axis=1)
+        if (exported[0] != machine.decide(outputs))[clear].any():
+            raise RayscreenError("onnxruntime predicts other classes, so nothing was written")
+    return Check(len(values), error)
+
+
+def _made_up_values(predictor: Predictor) -> np.ndarray:
+    """Rows as `Encoding.read` gives them, with unseen categories, future dates and blanks."""
+    encoding, random = predictor.encoding, np.random.default_rng(0)
+    n_rows = max(min(_ROWS, _MOST_CELLS // encoding.width), 20)
+    scale = np.where(np.isinf(encoding.scale), 1.0, encoding.scale)
+    raw = _near_training_rows(predictor, n_rows, random) * scale + encoding.centre
+    first_features = np.unique(encoding.owners, return_index=True)[1]
+    values = raw[:, first_features]
+    for column, feature, cells in zip(encoding.columns, first_features, values.T, strict=True):
+        if isinstance(column, TextColumn):
+            cells[:] = random.permutation(len(column.categories) + 1)[
+                np.arange(n_rows) % (len(column.categories) + 1)
+            ]
+            cells += UNSEEN
+            continue
+        if isinstance(column, DateColumn):
+            cells[:] = np.round(column.first + column.duration * random.uniform(-0.2, 1.2, n_rows))
+        if not np.isnan(encoding.fill[feature]):
+            cells[random.integers(n_rows // 4)] = np.nan
+    return values
+
+
+def _near_training_rows(
+    predictor: Predictor, n_rows: int, random: np.random.Generator
+) -> np.ndarray:
+    """Features close to the vectors: far from them, a local kernel is zero whatever its bugs."""
+    vectors = predictor.machine.expansion.vectors
+    if vectors is None or vectors.ndim == 1 or vectors.shape[0] == 0:
+        return random.standard_normal((n_rows, predictor.encoding.width))
+    own, other = (dense(vectors[random.integers(vectors.shape[0], size=n_rows)]) for _ in range(2))
+    return own + random.random((n_rows, 1)) ** 4 * (other - own)
+
+
+def _as_input(column: Column, values: np.ndarray) -> np.ndarray:
+    if not isinstance(column, TextColumn):
+        return values[:, None].copy()
+    unseen = "?" * (1 + max(map(len, column.categories)))
+    return np.array([*column.categories, unseen], dtype=object)[values.astype(int), None]

@@ -1,0 +1,141 @@
+"""From a fitted scikit-learn object to a `Predictor` and its file."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler
+
+from rayscreen.deploy import modelfile
+from rayscreen.deploy.columns import NumberColumn
+from rayscreen.deploy.encoding import Encoding
+from rayscreen.deploy.machine import Machine
+from rayscreen.deploy.predictor import Predictor
+from rayscreen.errors import RayscreenError
+from rayscreen.models.base import ScreenedEstimator
+from rayscreen.runs.encoder import TableEncoder, numbered_names
+from rayscreen.runs.region import fit_region
+
+_SUPPORTED = (
+    "a model file holds one of rayscreen's estimators, optionally after one StandardScaler or "
+    "TableEncoder, and inside a TransformedTargetRegressor with a StandardScaler"
+)
+
+
+def save(
+    fitted: Any,
+    path: str | os.PathLike[str],
+    X: Any = None,
+    y: Any = None,
+    *,
+    residuals: Any = None,
+) -> None:
+    """Write a fitted estimator, pipeline or search as a model file for `rayscreen.load`.
+
+    The training rows `X` add the flag for far rows, and out-of-fold `residuals` add intervals.
+    The training target `y` gives its name, and the spread by which an export is checked.
+    """
+    name = getattr(y, "name", None)
+    target = "" if name is None else str(name)
+    predictor = build_predictor(fitted, features=X, y=y, target=target, residuals=residuals)
+    modelfile.save(predictor, path)
+
+
+def build_predictor(
+    fitted: Any,
+    *,
+    features: Any = None,
+    y: Any = None,
+    target: str = "",
+    residuals: Any = None,
+    metadata: dict[str, Any] | None = None,
+) -> Predictor:
+    """`features` and `y` are the training data; `residuals` are in the target's units."""
+    steps, machine = _unwrap(fitted)
+    encoding = _encoding(steps)
+    is_regression = machine.classes is None
+    if residuals is not None and not is_regression:
+        raise RayscreenError("a classifier has no prediction intervals, so it takes no residuals")
+    return Predictor(
+        encoding,
+        machine,
+        target,
+        spread=float(np.std(np.asarray(y, float))) if is_regression and y is not None else None,
+        errors=None if residuals is None else _sorted_errors(residuals),
+        region=None if features is None else fit_region(encoding, features),
+        metadata=metadata or {},
+    )
+
+
+def _sorted_errors(residuals: Any) -> np.ndarray | None:
+    """NaN marks a row that no fold predicted."""
+    errors = np.abs(np.asarray(residuals, dtype=np.float64)).ravel()
+    errors = np.sort(errors[~np.isnan(errors)])
+    return errors if len(errors) else None
+
+
+def _unwrap(fitted: Any) -> tuple[list[Any], Machine]:
+    """The steps that the features pass, the estimator last, and its machine in target units."""
+    if isinstance(fitted, ScreenedEstimator):
+        return [fitted], _fitted(fitted, "machine_")
+    if isinstance(fitted, Pipeline):
+        *transformers, last = (step for _, step in fitted.steps)
+        steps, machine = _unwrap(last)
+        return [step for step in transformers if step not in (None, "passthrough")] + steps, machine
+    if isinstance(fitted, TransformedTargetRegressor):
+        steps, machine = _unwrap(_fitted(fitted, "regressor_"))
+        return steps, _in_target_units(machine, fitted)
+    if hasattr(fitted, "refit"):
+        if not fitted.refit:
+            raise RayscreenError("a search with refit=False has no model to save")
+        return _unwrap(_fitted(fitted, "best_estimator_"))
+    raise _unsupported(fitted)
+
+
+def _in_target_units(machine: Machine, wrapper: TransformedTargetRegressor) -> Machine:
+    if wrapper.transformer is None and wrapper.func is None:
+        return machine
+    if type(wrapper.transformer_) is not StandardScaler or machine.classes is not None:
+        raise _unsupported(wrapper.transformer_)
+    centre, scale = _centre_and_scale(wrapper.transformer_)
+    expansion = machine.expansion
+    weights, intercepts = expansion.weights * scale, expansion.intercepts * scale + centre
+    return replace(machine, expansion=replace(expansion, weights=weights, intercepts=intercepts))
+
+
+def _encoding(steps: list[Any]) -> Encoding:
+    first, transformers = steps[0], steps[:-1]
+    for step in transformers:
+        if type(step) not in (StandardScaler, TableEncoder):
+            raise _unsupported(step)
+    if len(transformers) > 1:
+        chain = " then ".join(type(step).__name__ for step in transformers)
+        raise RayscreenError(f"{chain} cannot be saved: {_SUPPORTED}")
+    if isinstance(first, TableEncoder):
+        return _fitted(first, "encoding_")
+    width = _fitted(first, "n_features_in_")
+    named = hasattr(first, "feature_names_in_")
+    names = first.feature_names_in_ if named else numbered_names(width)
+    centre, scale = _centre_and_scale(first) if transformers else (np.zeros(width), np.ones(width))
+    columns = tuple(NumberColumn(str(name)) for name in names)
+    return Encoding(columns, np.full(width, np.nan), centre, scale, named)
+
+
+def _centre_and_scale(scaler: StandardScaler) -> tuple[np.ndarray, np.ndarray]:
+    centre = scaler.mean_ if scaler.with_mean else np.zeros(scaler.n_features_in_)
+    scale = scaler.scale_ if scaler.with_std else np.ones(scaler.n_features_in_)
+    return np.array(centre, np.float64), np.array(scale, np.float64)
+
+
+def _fitted(estimator: Any, attribute: str) -> Any:
+    if not hasattr(estimator, attribute):
+        raise RayscreenError(f"this {type(estimator).__name__} is not fitted yet: call fit first")
+    return getattr(estimator, attribute)
+
+
+def _unsupported(step: Any) -> RayscreenError:
+    library = type(step).__module__.partition(".")[0]
+    return RayscreenError(f"{library}'s {type(step).__name__} cannot be saved: {_SUPPORTED}")

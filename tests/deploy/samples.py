@@ -1,0 +1,54 @@
+"""A synthetic table, and predictors with random weights that need no solver."""
+
+import numpy as np
+import pandas as pd
+
+from rayscreen.deploy.kernel import Kernel
+from rayscreen.deploy.machine import Expansion, Machine
+from rayscreen.deploy.predictor import Predictor
+from rayscreen.runs.encoder import TableEncoder
+from rayscreen.runs.region import fit_region
+
+
+def shop_table(n_rows=200, seed=0):
+    """Every kind of column, each with blanks, and a target that depends on all of them."""
+    random = np.random.default_rng(seed)
+    hours = pd.to_timedelta(random.integers(2 * 365 * 24, size=n_rows), unit="h")
+    frame = pd.DataFrame(
+        {
+            "area": random.normal(80, 20, n_rows),
+            "town": random.choice(["Aix", "New York", "Straße (1.)"], n_rows),
+            "sold": pd.Timestamp("2020-01-01") + hours,
+            "age": random.uniform(0, 50, n_rows),
+        }
+    )
+    y = 30 * frame.area - 20 * frame.age + 500 * (frame.town == "Aix")
+    y += 300 * (frame.sold.dt.day_of_week >= 5) + random.normal(5000, 100, n_rows)
+    for row, name in enumerate(frame.columns):
+        frame.loc[row, name] = None
+    return frame, y.rename("price")
+
+
+def random_predictor(frame, kernel="rbf", rule="mean", classes=None, n_vectors=20):
+    encoding = TableEncoder().fit(frame).encoding_
+    random = np.random.default_rng(1)
+    vectors = encoding.transform(frame)[:n_vectors]
+    if kernel == "precomputed":
+        vectors = np.array([0, 2])
+    n_terms = encoding.width if kernel == "linear" else len(vectors)
+    n_pairs = 1 if classes is None else len(classes) * (len(classes) - 1) // 2
+    n_outputs = n_pairs * (1 if rule == "sign" else 2)
+    expansion = Expansion(
+        Kernel(kernel, gamma=0.1, coef0=0.5),
+        None if kernel == "linear" else vectors,
+        random.normal(size=(n_terms, n_outputs)),
+        random.normal(scale=0.1, size=n_outputs),
+    )
+    return Predictor(
+        encoding,
+        Machine(expansion, rule, None if classes is None else np.array(classes)),
+        target="price",
+        errors=np.arange(1.0, 100.0) if classes is None else None,
+        region=fit_region(encoding, frame),
+        metadata={"note": "<b>é</b>"},
+    )

@@ -1,0 +1,138 @@
+import argparse
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.pipeline import make_pipeline
+
+from rayscreen import SVC, SVR, TSVR, TWSVM, TWSVR, RayscreenError
+from rayscreen.cli import export
+from rayscreen.deploy.kernel import KERNEL_NAMES, Kernel
+from rayscreen.deploy.modelfile import save
+from rayscreen.runs.encoder import TableEncoder
+from rayscreen.runs.export import model as onnx_model
+from rayscreen.runs.export.check import check_export
+from rayscreen.runs.export.runtime import open_session
+from rayscreen.runs.export.write import export_onnx
+from rayscreen.runs.package import build_predictor
+from tests.deploy.samples import random_predictor, shop_table
+
+FRAME, Y = shop_table(80)
+FRESH, _ = shop_table(50, seed=1)
+FRESH.loc[10:14, "town"] = [" aix", "NEW\u00a0 YORK ", "STRASSE (1.)", "Straße (1x)", "Aixe"]
+FRESH.loc[10:11, "sold"] = pd.to_datetime(["1960-01-02", "2050-01-01"])
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+def run(path, frame):
+    inputs = {}
+    for name, cells in frame.items():
+        if cells.dtype.kind == "M":
+            cells = (cells - pd.Timestamp(0)).dt.total_seconds()
+        inputs[name] = (cells if cells.dtype.kind == "f" else cells.fillna("")).to_numpy()[:, None]
+    return open_session(path).run(None, inputs)[0]
+
+
+def with_kernel(model, kernel):
+    expansion = replace(model.machine.expansion, kernel=kernel)
+    return replace(model, machine=replace(model.machine, expansion=expansion))
+
+
+@pytest.mark.parametrize("kernel", KERNEL_NAMES)
+def test_every_kernel_runs_in_double_precision_for_any_batch(kernel, path, monkeypatch):
+    monkeypatch.setattr(onnx_model, "BLOCK_ENTRIES", 200)
+    model = random_predictor(FRAME, kernel)
+    export_onnx(model, path)
+    onnx.checker.check_model(path, full_check=True)
+    for rows in (FRESH, FRESH[:11], FRESH[:1], FRESH[:0]):
+        assert_allclose(run(path, rows), model.predict(rows), atol=1e-11, strict=True)
+
+
+@pytest.mark.parametrize("estimator", [SVR(C=1000), SVR(epsilon=1e9), TSVR(), TWSVR()])
+def test_every_regressor_is_exported(estimator, path):
+    fitted = make_pipeline(TableEncoder(), estimator).fit(FRAME, Y)
+    export_onnx(build_predictor(fitted, y=Y), path)
+    assert_allclose(run(path, FRESH), fitted.predict(FRESH), atol=1e-8 * Y.std())
+
+
+@pytest.mark.parametrize("family", [SVC, TWSVM])
+@pytest.mark.parametrize("labels", [["bas", "élevé", "top"], [3, 5], [False, True]])
+def test_every_classifier_is_exported_with_its_labels(family, labels, path):
+    y = np.array(labels)[pd.qcut(Y, len(labels), labels=False)]
+    fitted = make_pipeline(TableEncoder(), family()).fit(FRAME, y)
+    export_onnx(build_predictor(fitted), path)
+    onnx.checker.check_model(path, full_check=True)
+    assert run(path, FRESH).tolist() == fitted.predict(FRESH).tolist()
+    assert set(run(path, FRESH)) == set(labels)
+
+
+def test_two_empty_fingerprints_are_alike(path):
+    bits = pd.DataFrame([[0.0, 0], [0, 1], [1, 1]], columns=["a", "b"])
+    fitted = SVR(kernel="tanimoto").fit(bits, [3.0, 0, 1])
+    export_onnx(build_predictor(fitted), path)
+    assert_allclose(run(path, bits), fitted.predict(bits))
+
+
+def test_columns_may_bear_the_names_that_the_graph_would_use(path):
+    frame = FRAME.set_axis(["prediction", "rayscreen/0", "rayscreen/_1", "a b=é"], axis=1)
+    model = random_predictor(frame)
+    export_onnx(model, path)
+    assert [each.name for each in open_session(path).get_inputs()] == list(frame)
+    assert_allclose(run(path, frame), model.predict(frame), atol=1e-11)
+
+
+@pytest.mark.parametrize("options", [{}, {"rule": "sign", "classes": [0, 1]}])
+def test_the_check_notices_a_slightly_different_model(options):
+    model = random_predictor(FRAME, **options)
+    other = onnx_model.build_model(with_kernel(model, Kernel("rbf", 0.10002)))
+    with pytest.raises(RayscreenError, match="onnxruntime differs"):
+        check_export(model, other.SerializeToString())
+
+
+def test_what_cannot_be_exported_is_refused_by_name(path, monkeypatch):
+    model = random_predictor(FRAME)
+    with pytest.raises(RayscreenError, match="callable kernel"):
+        export_onnx(with_kernel(model, Kernel("callable", function=np.inner)), path)
+    monkeypatch.setattr(onnx_model, "MAX_CONSTANT_BYTES", 1000)
+    with pytest.raises(RayscreenError, match="too much for one ONNX file"):
+        export_onnx(model, path)
+    assert not path.exists()
+
+
+def command(*words):
+    parser = argparse.ArgumentParser()
+    export.add_parser(parser.add_subparsers())
+    arguments = parser.parse_args(["export", *map(str, words)])
+    return arguments.run(arguments)
+
+
+def test_the_command_exports_but_never_over_the_model(path, capsys):
+    model, source = random_predictor(FRAME), path.with_suffix(".rayscreen")
+    save(model, source)
+    with pytest.raises(RayscreenError, match="was not replaced"):
+        command(source, "--onnx", source)
+    assert command(source, "--onnx", path) == 0
+    assert "onnxruntime agrees" in capsys.readouterr().out
+    assert_allclose(run(path, FRESH), model.predict(FRESH), atol=1e-11)
+
+
+def test_without_the_extra_the_error_says_what_to_install(path):
+    save(random_predictor(FRAME), source := path.with_suffix(".rayscreen"))
+    script = (
+        "import sys; sys.modules['onnx'] = None\n"
+        "from rayscreen import load\n"
+        "from rayscreen.runs.export.write import export_onnx\n"
+        "export_onnx(load(sys.argv[1]), sys.argv[2])"
+    )
+    result = subprocess.run([sys.executable, "-c", script, source, path], capture_output=True)
+    assert b"RayscreenError: ONNX export needs onnx" in result.stderr
+    assert b"rayscreen[onnx]" in result.stderr
