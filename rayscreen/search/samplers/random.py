@@ -1,0 +1,58 @@
+"""Independent draws, without repeats."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from random import Random
+
+from rayscreen.search.samplers.base import Sampler
+from rayscreen.search.space import Branch, Params, Space
+
+# After this many repeats in a row, a finite branch is listed and any other counts as used up.
+PATIENCE_FINITE = 20
+PATIENCE = 1000
+
+
+class RandomSampler(Sampler):
+    name = "random"
+
+    def propose(self) -> Params | None:
+        return next(self._candidates, None)
+
+    @cached_property
+    def _candidates(self) -> Iterator[Params]:
+        return random_candidates(self.space, self.rng)
+
+
+def shuffled(size: int, rng: Random) -> Iterator[int]:
+    """A lazy Fisher-Yates shuffle of range(size): memory grows only with the numbers taken."""
+    moved: dict[int, int] = {}
+    for last in range(size - 1, -1, -1):
+        index = rng.randint(0, last)
+        yield moved.get(index, index)
+        moved[index] = moved.pop(last, last)
+
+
+def random_candidates(space: Space, rng: Random) -> Iterator[Params]:
+    """Draws from equally likely branches. The stream depends on nothing but `rng`."""
+    streams = [_draws(space, branch, rng) for branch in space.branches]
+    while streams:
+        stream = rng.choice(streams)
+        if (params := next(stream, None)) is None:
+            streams.remove(stream)
+        else:
+            yield params
+
+
+def _draws(space: Space, branch: Branch, rng: Random) -> Iterator[Params]:
+    drawn: set[str] = set()
+    repeats = 0
+    while repeats < (PATIENCE_FINITE if branch.support else PATIENCE):
+        params = branch.at([rng.random() for _ in branch.free])
+        repeats += 1
+        if (key := space.key(params)) not in drawn:
+            drawn.add(key)
+            repeats = 0
+            yield params
+    if branch.support:
+        rest = map(branch.support.at, shuffled(branch.support.size, rng))
+        yield from (params for params in rest if space.key(params) not in drawn)

@@ -1,0 +1,169 @@
+"""The values of one parameter.
+
+Every dimension maps the unit interval onto its values (`at`) and back (`unit`), so a sampler
+works in the unit cube and never asks about scales or types.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from rayscreen.errors import RayscreenError
+from rayscreen.search.space.identity import describe_value
+
+GRID_POINTS = 5
+LARGEST_INTEGER = 2**53
+# Unbounded distributions are cut this far from either end.
+TAIL = 1e-4
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def spans_decades(low: float, high: float) -> bool:
+    """Whether values from `low` to `high` are best drawn on a log scale."""
+    return low > 0 and high >= 10 * low
+
+
+def tidy(value: float) -> float:
+    """Drop rounding noise, so that a grid holds 0.5 and not 0.49999999999999994."""
+    return float(f"{value:.12g}")
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """A list of values. Numbers lie on the unit interval by rank, anything else as listed."""
+
+    values: Sequence[Any]
+
+    @cached_property
+    def ordered(self) -> bool:
+        return all(map(is_number, self.values))
+
+    @cached_property
+    def ranked(self) -> Sequence[Any]:
+        return sorted(self.values) if self.ordered else self.values
+
+    @property
+    def support(self) -> Sequence[Any]:
+        return self.values
+
+    def levels(self) -> Sequence[Any]:
+        return self.values
+
+    def at(self, unit: float) -> Any:
+        return self.ranked[min(int(unit * len(self.values)), len(self.values) - 1)]
+
+    def unit(self, value: Any) -> float | None:
+        """Where the value lies, or None if it is not one of ours."""
+        rank = self.rank(value)
+        return None if rank is None else (rank + 0.5) / len(self.values)
+
+    def rank(self, value: Any) -> int | None:
+        if self.ordered and is_number(value):
+            rank = bisect_left(self.ranked, value)
+            return rank if rank < len(self.values) and self.ranked[rank] == value else None
+        for rank, choice in enumerate(self.ranked):
+            if choice is value:
+                return rank
+        described = [describe_value(choice) for choice in self.ranked]
+        wanted = describe_value(value)
+        return described.index(wanted) if wanted in described else None
+
+    def describe(self) -> Any:
+        return [describe_value(value) for value in self.values]
+
+
+@dataclass(frozen=True)
+class Range:
+    """Every number, or every whole number, from `low` to `high` inclusive."""
+
+    low: float
+    high: float
+    log: bool = False
+    integer: bool = False
+    ordered = True
+
+    def __post_init__(self) -> None:
+        ends = (self.low, self.high)
+        if not all(map(is_number, ends)) or not math.isfinite(self.high - self.low):
+            raise RayscreenError(f"low and high must be finite numbers, not {ends}")
+        if self.low >= self.high:
+            raise RayscreenError(f"low ({self.low:g}) must be below high ({self.high:g})")
+        if self.log and self.low <= 0:
+            raise RayscreenError(f"a log range needs low above 0, not {self.low:g}")
+        if self.integer and any(end != int(end) or abs(end) > LARGEST_INTEGER for end in ends):
+            raise RayscreenError(f"low and high must be whole numbers up to 2^53, not {ends}")
+
+    @property
+    def support(self) -> Sequence[int] | None:
+        return range(int(self.low), int(self.high) + 1) if self.integer else None
+
+    def levels(self, points: int = GRID_POINTS) -> Sequence[Any]:
+        """Evenly spread values, both ends included."""
+        spread = np.linspace(self._warp(self.low), self._warp(self.high), points)
+        return list(dict.fromkeys(self._unwarp(float(position)) for position in spread))
+
+    def at(self, unit: float) -> float:
+        start, stop = self._span
+        return self._unwarp(start + unit * (stop - start))
+
+    def unit(self, value: Any) -> float | None:
+        if not is_number(value) or not self.low <= value <= self.high:
+            return None
+        start, stop = self._span
+        return (self._warp(value) - start) / (stop - start) if stop > start else 0.5
+
+    def describe(self) -> Any:
+        low, high = float(self.low), float(self.high)
+        return {"low": low, "high": high, "log": self.log, "integer": self.integer}
+
+    @cached_property
+    def _span(self) -> tuple[float, float]:
+        # Half a step of margin gives the two end integers their fair share.
+        margin = 0.5 if self.integer else 0.0
+        return self._warp(self.low - margin), self._warp(self.high + margin)
+
+    def _warp(self, value: float) -> float:
+        return math.log(value) if self.log else value
+
+    def _unwarp(self, position: float) -> float:
+        value = math.exp(min(position, math.log(self.high))) if self.log else position
+        if self.integer:
+            return int(min(max(round(value), self.low), self.high))
+        return float(min(max(tidy(value), self.low), self.high))
+
+
+@dataclass(frozen=True, eq=False)
+class Distribution:
+    """A SciPy distribution; the unit interval holds its quantiles."""
+
+    frozen: Any
+    ordered = True
+    support = None
+
+    def levels(self) -> Sequence[Any]:
+        quantiles = ((index + 0.5) / GRID_POINTS for index in range(GRID_POINTS))
+        return list(dict.fromkeys(map(self.at, quantiles)))
+
+    def at(self, unit: float) -> float:
+        value = float(self.frozen.ppf(TAIL + unit * (1 - 2 * TAIL)))
+        return int(value) if hasattr(self.frozen, "pmf") and value.is_integer() else value
+
+    def unit(self, value: Any) -> float | None:
+        if not is_number(value):
+            return None
+        return min(max((float(self.frozen.cdf(value)) - TAIL) / (1 - 2 * TAIL), 0.0), 1.0)
+
+    def describe(self) -> Any:
+        return {"quantiles": [tidy(level) for level in self.levels()]}
+
+
+Dimension = Choices | Range | Distribution

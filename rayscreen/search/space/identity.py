@@ -1,0 +1,45 @@
+"""Descriptions of parameter values that are the same in every process."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+# The estimators' real-valued parameters: for them 1 and 1.0 are one value, which is not so for,
+# say, the `max_features` of an earlier pipeline step.
+REAL_PARAMETERS = frozenset(
+    {"C", "C1", "C2", "epsilon", "epsilon1", "epsilon2", "gamma", "coef0", "ridge", "tol"}
+)
+
+
+def is_plain(value: object) -> bool:
+    return value is None or isinstance(value, str | int | float)
+
+
+def describe_value(value: Any) -> Any:
+    """A JSON scalar: the value itself if it is one, else text that describes it."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    return value if is_plain(value) else _spell(value)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        return _spell(value.tolist())
+    if isinstance(value, Mapping):
+        pairs = sorted(f"{_spell(key)}: {_spell(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_spell, value)) + "]"
+    if isinstance(value, set | frozenset):
+        return "{" + ", ".join(sorted(map(_spell, value))) + "}"
+    if isinstance(value, functools.partial):
+        return f"partial({_spell([value.func, value.args, value.keywords])})"
+    if hasattr(value, "__qualname__"):
+        return str(value.__qualname__)
+    if hasattr(value, "get_params"):
+        # An estimator's repr is shortened when long, and depends on scikit-learn's settings.
+        return f"{type(value).__name__}({_spell(value.get_params(deep=False))})"
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
