@@ -1,0 +1,86 @@
+"""A model's predictions for the rows of a file, written as CSV."""
+
+import csv
+import io
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from rayscreen.deploy.atomic import replacing
+from rayscreen.deploy.columns import TextColumn
+from rayscreen.deploy.modelfile import load
+from rayscreen.deploy.predictor import Predictor
+from rayscreen.errors import RayscreenError
+from rayscreen.runs.tables.read import Chunk, Request, read_chunks
+from rayscreen.runs.tables.table import ReadOptions
+from rayscreen.search.cells import safe_cell
+
+
+@dataclass(frozen=True)
+class PredictJob:
+    model: Path
+    data: Path
+    out: Path
+    coverage: float | None = None  # adds the columns `lower` and `upper`
+    flag_far: bool = False  # adds the column `far`
+    keep: tuple[str, ...] = ()  # columns of the data to copy
+    reading: ReadOptions = field(default_factory=ReadOptions)
+
+
+def predict_file(job: PredictJob, announce: Callable[[str], None] = print) -> int:
+    """Write one row for each data row, in order, and return how many there were."""
+    predictor = load(job.model)
+    half_width = None if job.coverage is None else predictor.half_width(job.coverage)
+    columns = predictor.encoding.columns
+    request = Request(
+        kinds=predictor.kinds,
+        categories={c.name: c.categories for c in columns if isinstance(c, TextColumn)},
+        layout=predictor.metadata.get("layout", {}),
+        keep=job.keep,
+    )
+    n_rows = 0
+    with _output(job) as file:
+        for chunk in read_chunks(job.data, request, job.reading, announce):
+            results = _results(predictor, chunk, half_width, job.flag_far)
+            text = io.StringIO()
+            writer = csv.writer(text)
+            if n_rows == 0:
+                writer.writerow(map(safe_cell, results))
+            writer.writerows(zip(*results.values(), strict=True))
+            file.write(text.getvalue().encode())
+            n_rows += len(chunk.frame)
+    return n_rows
+
+
+def _output(job: PredictJob) -> AbstractContextManager[BinaryIO]:
+    if job.out.exists():
+        for role, path in (("data", job.data), ("model", job.model)):
+            if path.exists() and job.out.samefile(path):
+                raise RayscreenError(f"--out {job.out} is the {role} file; choose another name")
+        if not job.out.is_file():  # a pipe or a device must not be replaced
+            return job.out.open("wb")
+    if job.out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".rayscreen"):
+        raise RayscreenError(f"predictions are written as CSV, so --out cannot be {job.out.name}")
+    job.out.parent.mkdir(parents=True, exist_ok=True)
+    return replacing(job.out)
+
+
+def _results(
+    predictor: Predictor, chunk: Chunk, half_width: float | None, flag_far: bool
+) -> dict[str, list]:
+    predictions = predictor.predict(chunk.frame)
+    results = {"prediction": predictions.tolist()}
+    if predictor.classes is not None:
+        results["prediction"] = list(map(safe_cell, results["prediction"]))
+    if half_width is not None:
+        results["lower"] = (predictions - half_width).tolist()
+        results["upper"] = (predictions + half_width).tolist()
+    if flag_far:
+        results["far"] = predictor.is_far(chunk.frame).tolist()
+    kept = {
+        f"{name}_input" if name in results else name: list(map(safe_cell, cells))
+        for name, cells in chunk.kept.items()
+    }
+    return kept | results

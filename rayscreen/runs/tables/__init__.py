@@ -1,0 +1,1 @@
+"""Users' files as typed tables, and the choice of their columns."""

@@ -1,0 +1,213 @@
+"""Read a file of any format: whole for a search, or block by block for predictions."""
+
+import gzip
+import unicodedata
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any, cast
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from python_calamine import CalamineError
+
+from rayscreen.deploy.cells import fold
+from rayscreen.deploy.inputs import match_columns
+from rayscreen.errors import RayscreenError
+from rayscreen.runs.tables.binary import open_parquet, open_workbook
+from rayscreen.runs.tables.table import (
+    Block,
+    ReadOptions,
+    Source,
+    Table,
+    check_size,
+    find_columns,
+    listing,
+)
+from rayscreen.runs.tables.text import open_text
+from rayscreen.runs.tables.values import Typist
+
+WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+DEFAULTS = ReadOptions()
+
+
+@dataclass(frozen=True)
+class Request:
+    """The columns that a model needs, and those that the user wants copied."""
+
+    kinds: Mapping[str, str]
+    categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    layout: Mapping[str, Any] = field(default_factory=dict)  # of the training file
+    keep: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows: the model's columns typed, and the copied ones as they were."""
+
+    frame: pd.DataFrame
+    kept: Mapping[str, list]
+
+
+def read_table(path: str | Path, options: ReadOptions = DEFAULTS) -> Table:
+    """Read and type a whole file."""
+    with _opened(Path(path), options, None) as source:
+        rows, columns = _gather(source)
+        names = _distinct(source.names)
+        unnamed = {name for name, given in zip(names, source.names, strict=True) if not given}
+        cells = {
+            name: column
+            for name, column in zip(names, columns, strict=True)
+            if name not in unnamed or not _is_blank(column)
+        }
+        categorical = [*source.categorical, *find_columns(list(cells), options.categorical)]
+    typist = Typist(options, source.delimiter, dict.fromkeys(categorical, "text"))
+    frame = typist.frame(cells, rows)
+    notes = [*source.notes, *typist.notes, *_describe(typist.spellings)]
+    if _ends_with_sums(frame):
+        notes.append(f"Skipped row {rows[-1]}, which holds the sums of the rows above it.")
+        frame = frame.iloc[:-1]
+    form = source.form if any(source.names) else f"{source.form}, no header"
+    description = f"{Path(path).name}: {len(frame):,} rows, {frame.shape[1]:,} columns ({form})"
+    return Table(
+        frame,
+        description,
+        tuple(notes),
+        typist.faults,
+        typist.spellings,
+        frozenset(unnamed),
+        options.missing,
+        source.target,
+    )
+
+
+def read_chunks(
+    path: str | Path,
+    request: Request,
+    options: ReadOptions = DEFAULTS,
+    announce: Callable[[str], None] = print,
+) -> Iterator[Chunk]:
+    """Read the requested columns of a file of any length, in bounded memory."""
+    options = replace(options, missing=(*options.missing, *request.layout.get("missing", ())))
+    with _opened(Path(path), options, list(request.kinds)) as source:
+        first = next(source.blocks, None)
+        if first is None:
+            raise RayscreenError("no data below the column names")
+        names = _distinct(source.names) if any(source.names) else _by_position(first, request)
+        at = dict(zip(request.kinds, match_columns(list(request.kinds), names), strict=True))
+        kept = {name: names.index(name) for name in find_columns(names, request.keep)}
+        usual = request.layout.get("spellings", {})
+        typist = Typist(options, source.delimiter, request.kinds, usual, request.categories)
+        for block in chain([first], source.blocks):
+            frame = typist.frame({name: block.columns[j] for name, j in at.items()}, block.rows)
+            for fault in typist.faults.values():
+                raise RayscreenError(fault)
+            yield Chunk(frame, {name: block.columns[j].to_pylist() for name, j in kept.items()})
+        if not any(source.names):
+            announce(f"The file has no header; its columns were taken as {listing(names)}.")
+        for note in [*source.notes, *_describe(typist.spellings)]:
+            announce(note)
+
+
+@contextmanager
+def _opened(path: Path, options: ReadOptions, wanted: Sequence[str] | None) -> Iterator[Source]:
+    """Open a file by its content, whatever its name, and name it in every error."""
+    try:
+        if not path.is_file():
+            raise RayscreenError("not a regular file" if path.exists() else "no such file")
+        with path.open("rb") as file:
+            is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+            binary = cast(IO[bytes], gzip.GzipFile(fileobj=file) if is_gzip else file)
+            start = binary.read(4)
+            binary.seek(0)
+            if start in WORKBOOK_STARTS:
+                source = open_workbook(binary, options)
+            elif start == b"PAR1":
+                source = open_parquet(binary, whole=wanted is None)
+            else:
+                source = open_text(binary, options, wanted)
+            yield replace(source, form=f"{source.form}, gzip") if is_gzip else source
+    except RayscreenError as error:
+        raise RayscreenError(f"{path}: {error}") from None
+    except UnicodeError as error:
+        raise RayscreenError(f"{path}: {error}; give the file's --encoding") from None
+    except CalamineError as error:
+        raise RayscreenError(f"{path}: not a readable workbook ({error}); unpack a zip") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile, pa.ArrowException) as error:
+        raise RayscreenError(f"{path}: the file is damaged or cut short ({error})") from None
+
+
+def _gather(source: Source) -> tuple[np.ndarray, list[pa.Array]]:
+    blocks, n_rows = [], 0
+    for block in source.blocks:
+        n_rows += len(block.rows)
+        check_size(n_rows, len(source.names))
+        blocks.append(block)
+    if not blocks:
+        raise RayscreenError("no data below the column names")
+    pieces = zip(*(block.columns for block in blocks), strict=True)
+    return np.concatenate([block.rows for block in blocks]), list(map(pa.concat_arrays, pieces))
+
+
+def _distinct(given: Sequence[str]) -> list[str]:
+    """A name for every column, no two the same."""
+    names: dict[str, None] = {}
+    taken = set(given)
+    for position, name in enumerate(given, start=1):
+        name = unicodedata.normalize("NFC", name) or f"column{position}"
+        while name in names or (name != given[position - 1] and name in taken):
+            name = f"{name}_{position}"
+        names[name] = None
+    return list(names)
+
+
+def _by_position(block: Block, request: Request) -> list[str]:
+    """Name the columns of a file without a header after those of the training file."""
+    columns = list(request.layout.get("columns", request.kinds))
+    targets = request.layout.get("targets", [])
+    choices = [
+        columns,
+        [name for name in columns if name not in targets],
+        [name for name in columns if name in request.kinds],
+    ]
+    for names in choices:
+        surplus = block.columns[len(names) :]
+        if len(block.columns) >= len(names) and all(map(_is_blank, surplus)):
+            return names
+    raise RayscreenError(
+        f"found no header, and {len(block.columns)} columns where the model needs "
+        f"{len(choices[-1])} ({listing(choices[-1])}); add a row of column names"
+    )
+
+
+def _is_blank(column: pa.Array) -> bool:
+    distinct = column.unique()
+    return len(distinct) < 5 and not any(fold(str(cell)) for cell in distinct.to_pylist())
+
+
+def _ends_with_sums(frame: pd.DataFrame) -> bool:
+    """Whether the last row is a row of totals without a label."""
+    last = frame.tail(1).dropna(axis=1)
+    if len(frame) < 5 or last.empty or any(dtype != np.float64 for dtype in last.dtypes):
+        return False
+    values = frame[last.columns].to_numpy()
+    is_sum = np.allclose(np.nansum(values[:-1], axis=0), values[-1], rtol=1e-4, atol=0)
+    return is_sum and bool((np.count_nonzero(np.nan_to_num(values), axis=0) > 4).any())
+
+
+def _describe(spellings: Mapping[str, str]) -> list[str]:
+    meanings = {
+        "comma": "with a decimal comma",
+        "dmy": "as day, month, year",
+        "mdy": "as month, day, year",
+        "ymd": "as year, month, day",
+    }
+    return [
+        f"Read {listing(map(repr, names))} {meaning}."
+        for spelling, meaning in meanings.items()
+        if (names := [name for name in spellings if spellings[name] == spelling])
+    ]

@@ -1,0 +1,123 @@
+"""What a reading is asked to do, what it gives, and its limits."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from rayscreen.deploy.cells import fold
+from rayscreen.errors import RayscreenError
+
+MIN_ROWS = 10
+MAX_ROWS = 1_000_000
+MAX_COLUMNS = 20_000
+MAX_CELLS = 50_000_000
+MAX_CATEGORIES = 1_000
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the user says about a file that does not show it clearly."""
+
+    sheet: str | None = None
+    header: int | None = None  # the row of the column names; 0 if there is none
+    delimiter: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None  # "point" or "comma"
+    date_order: str | None = None  # "dmy", "mdy" or "ymd"
+    missing: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive data rows, column by column, before their types are known."""
+
+    rows: np.ndarray  # row numbers in the file
+    columns: Sequence[pa.Array]
+
+
+@dataclass(frozen=True)
+class Source:
+    """An open file of any format."""
+
+    form: str
+    names: Sequence[str]  # "" where the file gives none
+    blocks: Iterator[Block]
+    notes: list[str] = field(default_factory=list)  # grows while the blocks are read
+    delimiter: str | None = None
+    categorical: frozenset[str] = frozenset()
+    target: str | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of float64, text or datetime64, indexed by the row numbers of the file."""
+
+    frame: pd.DataFrame
+    description: str = ""
+    notes: tuple[str, ...] = ()
+    # A column that could not be read is an error only for whoever uses it.
+    faults: Mapping[str, str] = field(default_factory=dict)
+    spellings: Mapping[str, str] = field(default_factory=dict)  # decimal mark or date order
+    unnamed: frozenset[str] = frozenset()
+    missing: tuple[str, ...] = ()  # the user's own marks for no value
+    target: str | None = None  # set where the format says which column it is
+
+
+def block_rows(n_columns: int) -> int:
+    """How many rows to take at once, so that a block's memory does not depend on the file."""
+    return max(1, min(50_000, 2_000_000 // max(1, n_columns)))
+
+
+def check_size(n_rows: int, n_columns: int) -> None:
+    """Refuse a table that is beyond the limits."""
+    if n_columns > MAX_COLUMNS:
+        raise RayscreenError(f"the table has {n_columns:,} columns; the limit is {MAX_COLUMNS:,}")
+    if n_rows > MAX_ROWS:
+        raise RayscreenError(f"the table has more than the limit of {MAX_ROWS:,} rows")
+    if n_rows * n_columns > MAX_CELLS:
+        raise RayscreenError(
+            f"the table has more than the limit of {MAX_CELLS:,} cells "
+            f"({MAX_CELLS // n_columns:,} rows of its {n_columns:,} columns)"
+        )
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """The first few items, for a message."""
+    shown = [str(item) for item in items]
+    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def find_column(names: Sequence[str], typed: str) -> str:
+    """The column that a user means by a name in any letter case, a position, first or last."""
+    if typed in names:
+        return typed
+    key = fold(typed)
+    matches = [name for name in names if fold(name) == key]
+    if len(matches) > 1:
+        raise RayscreenError(f"{typed!r} could be {listing(map(repr, matches))}; type it exactly")
+    if matches:
+        return matches[0]
+    position = {"first": "1", "last": "-1"}.get(key, key)
+    if position.removeprefix("-").isdecimal():
+        if not 1 <= abs(int(position)) <= len(names):
+            raise RayscreenError(f"there is no column {typed}: positions are 1 to {len(names)}")
+        return names[int(position) - 1 if int(position) > 0 else int(position)]
+    by_key = {fold(name): name for name in names}
+    close = get_close_matches(key, by_key, n=1)
+    hint = f" (did you mean {by_key[close[0]]!r}?)" if close else ""
+    raise RayscreenError(
+        f"there is no column {typed!r}{hint}; the columns are {listing(map(repr, names), 30)}"
+    )
+
+
+def find_columns(names: Sequence[str], typed: Iterable[str]) -> list[str]:
+    """As `find_column`, where an item may also be a list with commas."""
+    keys = {fold(name) for name in names}
+    parts = [part for item in typed for part in ([item] if fold(item) in keys else item.split(","))]
+    return list(dict.fromkeys(find_column(names, part.strip()) for part in parts if part.strip()))
