@@ -1,6 +1,7 @@
 """Writing a file so that a crash or a full disk leaves the old one, never half of the new."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +12,17 @@ from typing import BinaryIO
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a new file that takes the place of `path` if the block ends without an error."""
+    if Path(path).exists() and not Path(path).is_file():
+        # A pipe or a device is written to, never replaced.
+        with Path(path).open("wb") as file:
+            yield file
+        return
     target = Path(path).resolve()
     temporary = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with temporary.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())

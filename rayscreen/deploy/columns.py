@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rayscreen.deploy.cells import as_number, as_seconds, as_text, fold, parse_cells
+from rayscreen.deploy.cells import MISSING_WORDS, as_number, as_seconds, as_text, fold, parse_cells
 
 DAY = 86_400.0
 PERIODS = {"year": 365.2425 * DAY, "week": 7 * DAY, "day": DAY}
@@ -66,6 +66,8 @@ class TextColumn:
         spelling = fold(as_text(cell))
         if spelling in self._by_spelling:
             return self._by_spelling[spelling]
+        if spelling in MISSING_WORDS:
+            return self._by_spelling.get("", UNSEEN)
         try:
             return self._by_value.get(float(spelling), UNSEEN)
         except ValueError:

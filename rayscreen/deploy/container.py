@@ -49,7 +49,7 @@ def read_container(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndar
         json_bytes, size = _read_preamble(file, str(path))
         file.seek(0)
         content = np.fromfile(file, np.uint8, count=size)
-    if hashlib.sha256(content[:-_DIGEST_BYTES]).digest() != content[-_DIGEST_BYTES:].tobytes():
+    if hashlib.sha256(content.data[:-_DIGEST_BYTES]).digest() != content[-_DIGEST_BYTES:].tobytes():
         raise RayscreenError(f"{path} was altered or damaged: its checksum does not match")
     body = content[_PREAMBLE.size : -_DIGEST_BYTES]
     header = json.loads(body[:json_bytes].tobytes())

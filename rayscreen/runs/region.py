@@ -14,22 +14,28 @@ _MOST_CELLS = 2**23
 _MOST_CENTRES = 200
 _ROWS_PER_CENTRE = 8
 _INSIDE_SHARE = 0.99
-# Slack on the radius and, as a share of each feature's range, on the box.
-_MARGIN = 0.2
+_SLACK = 1.2
+_LEAST_MARGIN = 0.2
 
 
 def fit_region(encoding: Encoding, data: Any) -> Region:
-    """Cluster half of a sample, and take the radius from the other half, as if it were new."""
+    """Describe half of a sample, and see how far the other half strays, as new rows would."""
     values = encoding.read(data)
     size = max(min(_MOST_ROWS, _MOST_CELLS // encoding.width), 100)
     rows = np.random.default_rng(0).permutation(values.shape[0])[:size]
     sample = encoding.encode(dense(values[rows]))
-    centres = _cluster(sample[::2])
-    distances = nearest_distance(sample[1::2] if len(sample) > 1 else sample, centres)
-    radius = (1 + _MARGIN) * np.quantile(distances, _INSIDE_SHARE, method="higher")
+    known, new = sample[::2], sample[1::2] if len(sample) > 1 else sample
+    centres = _cluster(known)
+    radius = _reach(nearest_distance(new, centres))
     low, high = _extremes(encoding, values)
-    slack = _MARGIN * (high - low)
-    return Region(centres, float(radius), low - slack, high + slack)
+    ranges = np.where(high > low, high - low, 1.0)
+    overshoots = np.maximum(known.min(axis=0) - new, new - known.max(axis=0)) / ranges
+    margins = max(_reach(overshoots.max(axis=1)), _LEAST_MARGIN) * ranges
+    return Region(centres, radius, low - margins, high + margins)
+
+
+def _reach(strays: np.ndarray) -> float:
+    return _SLACK * float(np.quantile(strays, _INSIDE_SHARE, method="higher"))
 
 
 def _cluster(rows: np.ndarray) -> np.ndarray:

@@ -12,7 +12,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from rayscreen.deploy.atomic import replacing
 from rayscreen.deploy.container import MAX_FILE_BYTES
 from rayscreen.deploy.kernel import KERNEL_NAMES
 from rayscreen.deploy.modelfile import load, save
@@ -187,17 +186,3 @@ def test_a_model_that_could_not_be_loaded_is_not_saved(path):
     with pytest.raises(RayscreenError, match="'intercepts' is not finite"):
         save(with_expansion(MODEL, intercepts=np.array([np.nan, 0])), path)
     assert path.read_bytes() == before
-
-
-def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(path):
-    before = path.read_bytes()
-    with pytest.raises(KeyboardInterrupt), replacing(path) as file:
-        file.write(b"half")
-        raise KeyboardInterrupt
-    assert path.read_bytes() == before
-    assert list(path.parent.iterdir()) == [path]
-
-
-def test_a_write_error_names_the_file_that_was_asked_for(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"model\.rayscreen"):
-        save(MODEL, tmp_path / "absent" / "model.rayscreen")

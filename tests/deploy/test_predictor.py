@@ -180,3 +180,14 @@ def test_one_wild_value_among_many_columns_is_far():
     wild = rows[0].copy()
     wild[5] = 8
     assert random_predictor(rows).is_far([rows[0], wild]).tolist() == [False, True]
+
+
+def test_a_rare_bit_is_not_far_where_rare_bits_are_usual():
+    bits = np.random.default_rng(0).random((400, 500)) < np.geomspace(1e-4, 0.5, 500)
+    assert random_predictor(bits[:150]).is_far(bits[150:]).mean() < 0.05
+
+
+def test_a_word_for_missing_is_the_missing_category_unless_it_was_a_category():
+    assert_array_equal(MODEL.predict(ROW | {"town": "?"}), MODEL.predict(ROW | {"town": None}))
+    model = random_predictor(pd.DataFrame({"region": ["NA", "EU", None]}))
+    assert model.predict({"region": "NA"}) != model.predict({"region": None})

@@ -55,10 +55,7 @@ def _made_up_values(predictor: Predictor) -> np.ndarray:
     values = raw[:, first_features]
     for column, feature, cells in zip(encoding.columns, first_features, values.T, strict=True):
         if isinstance(column, TextColumn):
-            cells[:] = random.permutation(len(column.categories) + 1)[
-                np.arange(n_rows) % (len(column.categories) + 1)
-            ]
-            cells += UNSEEN
+            cells[:] = np.resize(random.permutation(range(UNSEEN, len(column.categories))), n_rows)
             continue
         if isinstance(column, DateColumn):
             cells[:] = np.round(column.first + column.duration * random.uniform(-0.2, 1.2, n_rows))

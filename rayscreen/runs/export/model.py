@@ -1,5 +1,7 @@
 """A predictor as one ONNX model: an input for each column, and the output `prediction`."""
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
@@ -21,11 +23,11 @@ MAX_CONSTANT_BYTES = 1900 * 2**20
 
 def build_model(predictor: Predictor) -> onnx.ModelProto:
     _refuse_unsupported(predictor)
-    graph = Graph(_unused("rayscreen/", predictor.columns))
+    graph = Graph(_unused("rayscreen/", predictor.columns, str.startswith))
     results = _results(graph, predictor.machine, _outputs_in_blocks(graph, predictor))
     declared = []
     for name, (value, dtype, shape) in results.items():
-        name = _unused(name, predictor.columns, whole=True)
+        name = _unused(name, predictor.columns, str.__eq__)
         graph.nodes.append(helper.make_node("Identity", [value], [name]))
         declared.append(helper.make_tensor_value_info(name, dtype, shape))
     inputs = [
@@ -57,9 +59,9 @@ def _refuse_unsupported(predictor: Predictor) -> None:
         )
 
 
-def _unused(name: str, columns: tuple[str, ...], whole: bool = False) -> str:
-    """`name`, with underscores added until no column has it (or, unless `whole`, starts so)."""
-    while any(column == name if whole else column.startswith(name) for column in columns):
+def _unused(name: str, columns: tuple[str, ...], clash: Callable[[str, str], bool]) -> str:
+    """`name`, with underscores added until it clashes with no column."""
+    while any(clash(column, name) for column in columns):
         name += "_"
     return name
 
