@@ -8,21 +8,22 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
-from rayscreen.qp.newton import LARGEST_SYSTEM
+from rayscreen.deploy.jit import compiled, part
+from rayscreen.qp.optimality import fall_offset, rise_offset
 from rayscreen.qp.problem import Array
 from rayscreen.qp.progress import Progress
+from rayscreen.qp.systems import LARGEST_SYSTEM
 
 # A burst starts with every variable, so it also undoes the last burst's shrinking.
 SWEEPS_PER_BURST = 10
 MAX_BURSTS = 300
 
 
-def descend(Z: Any, progress: Progress) -> None:
+def descend(progress: Progress) -> None:
     """Run bursts of passes until `progress` is finished or Newton steps would be cheaper."""
-    problem = progress.problem
+    Z, problem = progress.Z, progress.problem
     diagonal = problem.gram.diagonal
     penalty = (float(diagonal.mean()) or 1.0) / 4 if problem.equality else 0.0
     rows = _compressed_rows(Z)
@@ -57,7 +58,7 @@ def _compressed_rows(Z: Any) -> tuple[Array, Array, Array]:
     return np.arange(len(Z) + 1, dtype=np.int64) * Z.shape[1], np.empty(0, np.uint32), Z.ravel()
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+@compiled
 def _burst(
     rows: tuple[Array, Array, Array],
     vectors: tuple[Array, Array, Array, Array],
@@ -79,9 +80,8 @@ def _burst(
             i = order[position]
             row, where = values[starts[i] : starts[i + 1]], columns[starts[i] : starts[i + 1]]
             r = p[i] - _dot(row, where, w) - b - penalty * excess
-            rise = r - (epsilon if a[i] >= 0 else -epsilon) if a[i] < hi[i] else -np.inf
-            fall = (epsilon if a[i] > 0 else -epsilon) - r if a[i] > lo[i] else -np.inf
-            violation = max(rise, fall)
+            rise = r + rise_offset(a[i], hi[i], epsilon)
+            violation = max(rise, -r - fall_offset(a[i], lo[i], epsilon))
             if violation < -margin:
                 continue
             # Shuffle the survivors as they are kept: a fixed order converges far more slowly.
@@ -102,12 +102,12 @@ def _burst(
         visits += active
         passes += 1
         active, margin = kept, worst
-        if max(worst, abs(penalty * excess)) <= tol:
+        if active == 0 or max(worst, abs(penalty * excess)) <= tol:
             break
     return b, passes
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@part
 def _dot(row: Array, columns: Array, w: Array) -> float:
     total = 0.0
     if len(columns):
@@ -119,7 +119,7 @@ def _dot(row: Array, columns: Array, w: Array) -> float:
     return total
 
 
-@njit(nogil=True, cache=True, fastmath={"contract"})
+@part
 def _add(row: Array, columns: Array, scale: float, w: Array) -> None:
     if len(columns):
         for j in range(len(row)):

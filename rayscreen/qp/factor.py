@@ -8,12 +8,8 @@ from scipy import sparse
 from rayscreen.qp.coordinate import descend
 from rayscreen.qp.newton import newton
 from rayscreen.qp.problem import Array, Options, Problem
-from rayscreen.qp.progress import Progress
-
-# Up to this many columns, a Newton step costs about as much as a pass of coordinate descent.
-FEW_COLUMNS = 48
-# Copying rows pays only if it spares most of Z.
-SPARSE_SHARE = 0.2
+from rayscreen.qp.progress import Progress, primal_weights
+from rayscreen.qp.systems import FEW_COLUMNS, ROUNDING
 
 
 class FactorGram:
@@ -27,17 +23,14 @@ class FactorGram:
         else:
             self.Z = np.require(Z.toarray() if sparse.issparse(Z) else Z, np.float64, "CW")
             self.diagonal = np.einsum("ij,ij->i", self.Z, self.Z)
-        self.roundoff = float(np.finfo(np.float64).eps)
-
-    def project(self, a: Array) -> Array:
-        """The primal weights w = Zᵀa."""
-        rows = np.flatnonzero(a)
-        if len(rows) < SPARSE_SHARE * len(a):
-            return a[rows] @ self.Z[rows]
-        return a @ self.Z
+        self.roundoff = ROUNDING
 
     def times(self, a: Array) -> Array:
-        return self.Z @ self.project(a)
+        return self.Z @ (a @ self.Z)
+
+    def weights(self, problem: Problem, a: Array, tol: float) -> Array:
+        """Zᵀa as a solution needs it, where the rounding of that sum would show at `tol`."""
+        return primal_weights(self.Z, problem, a, tol)
 
     def block(self, rows: Array) -> Array:
         part = self.Z[rows]
@@ -56,11 +49,11 @@ def solve_factored(problem: Problem, a: Array, options: Options) -> tuple[Array,
     """
     assert isinstance(problem.gram, FactorGram)
     Z = problem.gram.Z
-    progress = Progress(problem, a, options)
+    progress = Progress(Z, problem, a, options)
     if Z.shape[1] > FEW_COLUMNS:
-        descend(Z, progress)
+        descend(progress)
     if not progress.finished:
-        newton(Z, progress)
+        newton(progress)
     return progress.best, progress.iterations
 
 

@@ -4,38 +4,37 @@ A round adds ‖a − a₀‖²/2σ to (1), which makes its primal (8) smooth an
 and b. Newton steps minimise that, then a₀ moves to the result and σ grows.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import njit
-from scipy import sparse
-from scipy.linalg import lapack
-from scipy.sparse.linalg import LinearOperator, cg
 
+from rayscreen.deploy.jit import compiled, part
 from rayscreen.qp.problem import Array
 from rayscreen.qp.progress import Progress
+from rayscreen.qp.systems import FEW_COLUMNS, newton_step
 
-ROUNDING = float(np.finfo(np.float64).eps)
 GROWTH = 6.0
 MAX_ROUNDS = 200
 MAX_STEPS = 200  # in one round
 PATIENCE = 8  # rounds without a better point
-LARGEST_SYSTEM = 2000  # above it, conjugate gradients replace the Cholesky factor
 
 
-def newton(Z: Any, progress: Progress) -> None:
+def newton(progress: Progress) -> None:
     """Run rounds from the best point until `progress` is finished or stops improving."""
     problem = progress.problem
-    state = _Round(Z, progress)
-    widths = (problem.hi - problem.lo)[problem.hi > problem.lo]
+    state = _Round(progress)
+    width = float((problem.hi - problem.lo)[problem.hi > problem.lo].mean())
     # At first, a residual as large as the violation moves a variable across its box.
-    sigma = 4 * float(widths.mean()) / progress.violation
+    sigma = 4 * width / progress.violation
+    if progress.Z.shape[1] > FEW_COLUMNS:
+        # Most variables may end far inside a wide box, and a large σ would free them one by one.
+        sigma = min(sigma, 30 / (problem.gram.diagonal.mean() or 1.0))
     least, idle = np.inf, 0
     for _ in range(MAX_ROUNDS):
         solved = state.minimise(sigma)
         violation = progress.offer(state.a)
-        idle = 0 if violation < 0.9 * least else idle + 1
-        least = min(least, violation)
+        if violation < 0.9 * least:
+            least, idle = violation, 0
+        elif not solved or sigma * violation > width:
+            idle += 1
         if progress.finished or idle > PATIENCE:
             return
         sigma *= GROWTH if solved else 1 / GROWTH
@@ -44,19 +43,22 @@ def newton(Z: Any, progress: Progress) -> None:
 class _Round:
     """The primal point (w, b), and the dual point a that (7) gives it."""
 
-    def __init__(self, Z: Any, progress: Progress) -> None:
-        self.Z = Z
+    def __init__(self, progress: Progress) -> None:
         self.progress = progress
         self.a = progress.best.copy()
-        self.w = self.a @ Z
+        self.w = self.a @ progress.Z
         self.b = progress.b
 
     def minimise(self, sigma: float) -> bool:
         """Minimise (8) around the present a; False if rounding error or a limit prevented it."""
-        Z, progress, problem = self.Z, self.progress, self.progress.problem
-        # u is updated and never recomputed: σ would magnify the residuals' rounding at each step.
-        u = self.a + sigma * (problem.p - Z @ self.w - self.b)
-        box = (sigma * problem.epsilon, problem.lo, problem.hi)
+        progress = self.progress
+        Z, problem = progress.Z, progress.problem
+        # σ magnifies rounding, so u = a₀ + σr is updated and never recomputed, and is measured
+        # from the nearer end of the zone where a is zero.
+        residual = problem.p - Z @ self.w - self.b
+        edge = np.copysign(problem.epsilon, residual)
+        u = self.a + sigma * (residual - edge)
+        box = (-2 * sigma * edge, problem.lo, problem.hi)
         pieces = np.zeros(len(u), np.int8)
         _move(u, u, 0.0, *box, self.a, pieces)
         for _ in range(MAX_STEPS):
@@ -65,7 +67,7 @@ class _Round:
             progress.iterations += 1
             gradient = self.w - self.a @ Z
             missing = progress.total - self.a.sum() if problem.equality else None
-            dw, db = _direction(Z[np.flatnonzero(pieces & 1)], sigma, gradient, missing)
+            dw, db = newton_step(Z[np.flatnonzero(pieces & 1)], sigma, gradient, missing)
             slope = gradient @ dw + (missing or 0.0) * db
             if not slope < 0:
                 return slope == 0
@@ -79,75 +81,23 @@ class _Round:
         return False
 
 
-def _direction(
-    free: Any, sigma: float, gradient: Array, missing: float | None
-) -> tuple[Array, float]:
-    """The Newton step (9) in w and b, given the rows of the free variables."""
-    count = free.shape[0]
-    if count == 0:
-        return -gradient, -(missing or 0.0) / sigma
-    if missing is None:
-        return -_solve(free, np.zeros_like(gradient), sigma, gradient), 0.0
-    mean = np.ones(count) @ free / count
-    dw = -_solve(free, mean, sigma, gradient - missing * mean)
-    return dw, -missing / (sigma * count) - mean @ dw
+@part
+def _soft(u: float, far: float) -> float:
+    """How far u lies outside the zone between 0 and `far`."""
+    return u - min(max(u, min(far, 0.0)), max(far, 0.0))
 
 
-def _solve(rows: Any, mean: Array, sigma: float, right: Array) -> Array:
-    """Solve (I + σFᵀF)x = right for F = rows − mean, through the smaller of FᵀF and FFᵀ."""
-    count, columns = rows.shape
-    if min(count, columns) > LARGEST_SYSTEM:
-        return _solve_iteratively(rows, mean, sigma, right)
-    if count >= columns or columns <= 48:
-        if sparse.issparse(rows):
-            product = (rows.T @ rows).toarray() - count * np.outer(mean, mean)
-        else:
-            rows -= mean
-            product = rows.T @ rows
-        return _solve_shifted(product, 1 / sigma, right / sigma)
-    if sparse.issparse(rows):
-        along = rows @ mean - mean @ mean / 2
-        product = (rows @ rows.T).toarray() - along - along[:, None]
-    else:
-        rows, mean = rows - mean, np.zeros(columns)
-        product = rows @ rows.T
-    dual = _solve_shifted(product, 1 / sigma, rows @ right - mean @ right)
-    return right - dual @ rows + dual.sum() * mean
-
-
-def _solve_shifted(matrix: Array, shift: float, right: Array) -> Array:
-    """Solve (matrix + shift·I)x = right, with a larger shift if rounding hides this one."""
-    diagonal = np.abs(matrix.diagonal())
-    for jitter in (4 * ROUNDING, 1e-12, 1e-8, 1.0):
-        np.fill_diagonal(matrix, diagonal * (1 + jitter) + shift)
-        _, solution, failed = lapack.dposv(matrix.T, right)
-        if not failed:
-            return solution
-    return right / matrix.diagonal()
-
-
-def _solve_iteratively(rows: Any, mean: Array, sigma: float, right: Array) -> Array:
-    transposed = rows.T
-
-    def product(x: Array) -> Array:
-        image = rows @ x - mean @ x
-        return x + sigma * (transposed @ image - image.sum() * mean)
-
-    system = LinearOperator((len(right), len(right)), product, dtype=np.float64)
-    return cg(system, right, rtol=1e-6, maxiter=500)[0]
-
-
-@njit(nogil=True, cache=True)
+@compiled
 def _move(
-    u: Array, du: Array, step: float, shrink: float, lo: Array, hi: Array, a: Array, pieces: Array
+    u: Array, du: Array, step: float, far: Array, lo: Array, hi: Array, a: Array, pieces: Array
 ) -> int:
     """Add step·du to u and set a by (7). Counts changes of piece; the odd pieces are free."""
     crossed = 0
     for i in range(len(u)):
         u[i] += step * du[i]
-        soft = u[i] - min(max(u[i], -shrink), shrink)
+        soft = _soft(u[i], far[i])
         a[i] = min(max(soft, lo[i]), hi[i])
-        piece = 1 if soft > 0 or shrink == 0 else (-1 if soft < 0 else 0)
+        piece = 1 if soft > 0 or far[i] == 0 else (-1 if soft < 0 else 0)
         piece = -2 if soft <= lo[i] else (2 if soft >= hi[i] else piece)
         piece = 0 if a[i] == 0 and piece & 1 == 0 else piece
         crossed += piece != pieces[i]
@@ -155,9 +105,9 @@ def _move(
     return crossed
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "nsz", "nnan"}, error_model="numpy")
+@compiled
 def _line_search(
-    u: Array, du: Array, shrink: float, lo: Array, hi: Array, a: Array, slope: float, curve: float
+    u: Array, du: Array, far: Array, lo: Array, hi: Array, a: Array, slope: float, curve: float
 ) -> float:
     """The root of σ times the derivative of (8) along a direction, by bracketed Newton steps.
 
@@ -167,8 +117,7 @@ def _line_search(
     for _ in range(80):
         value, derivative = slope + step * curve, curve
         for i in range(len(u)):
-            moved = u[i] + step * du[i]
-            soft = moved - min(max(moved, -shrink), shrink)
+            soft = _soft(u[i] + step * du[i], far[i])
             value += (min(max(soft, lo[i]), hi[i]) - a[i]) * du[i]
             derivative += du[i] * du[i] * ((lo[i] < soft) & (soft < hi[i]) & (soft != 0))
         if abs(value) <= -1e-3 * slope:

@@ -1,17 +1,51 @@
 """The best point, and the stopping rule, that the solvers of the linear path share."""
 
 import math
-import time
+from typing import Any
 
 import numpy as np
 
+from rayscreen.deploy.kernel import is_sparse
+from rayscreen.qp.optimality import check
 from rayscreen.qp.problem import Array, Options, Problem
+from rayscreen.qp.systems import ROUNDING, newton_step
+
+
+def primal_weights(Z: Any, problem: Problem, a: Array, tol: float) -> Array:
+    """w = Zᵀa, with the digits that the sum loses recovered from (2).
+
+    With a large C or large features the terms of the sum cancel, and its rounding error can be
+    far above `tol`. Among the w that lie within that error, this takes the one that brings the
+    free samples nearest to the tube's edge.
+    """
+    w, diagonal = a @ Z, problem.gram.diagonal
+    if ROUNDING * (np.abs(a) @ np.sqrt(diagonal)) * math.sqrt(diagonal.max()) < tol / 8:
+        return w
+    free = np.flatnonzero(_is_free(problem, a))
+    if len(free) == 0:
+        return w
+    error = 4 * ROUNDING * (np.abs(a) @ abs(Z))
+    rows = Z[free]
+    scaled = rows.multiply(error).tocsr() if is_sparse(Z) else rows * error
+    shares, sigma = np.zeros(len(w)), (100 / tol) ** 2
+    for _ in range(2):
+        misfit = problem.p[free] - problem.epsilon * np.sign(a[free]) - rows @ (w + shares * error)
+        if problem.equality:
+            misfit -= misfit.mean()
+        gradient = shares - sigma * (misfit @ scaled)
+        shares += newton_step(scaled.copy(), sigma, gradient, 0.0 if problem.equality else None)[0]
+    return w + shares.clip(-1, 1) * error
+
+
+def _is_free(problem: Problem, a: Array) -> Array:
+    return (problem.lo < a) & (a < problem.hi) & (a != 0)
 
 
 class Progress:
     """Judges points by (2) on freshly computed residuals, and counts the work done."""
 
-    def __init__(self, problem: Problem, a: Array, options: Options) -> None:
+    def __init__(self, Z: Any, problem: Problem, a: Array, options: Options) -> None:
+        self.Z = Z
         self.problem = problem
         self.options = options
         self.total = float(a.sum())
@@ -29,7 +63,7 @@ class Progress:
         return (
             not self.options.tol < self.violation < math.inf
             or self.iterations_left <= 0
-            or time.monotonic() >= self.options.deadline
+            or self.options.expired()
         )
 
     def offer(self, a: Array) -> float:
@@ -42,23 +76,17 @@ class Progress:
 
     def _measure(self, a: Array) -> tuple[float, float]:
         """By how much `a` misses (2), and the b that suits it best."""
-        problem = self.problem
-        r, epsilon = problem.p - problem.gram.times(a), problem.epsilon
-        rising = np.where(a < problem.hi, r - np.where(a < 0, -epsilon, epsilon), -np.inf)
-        falling = np.where(a > problem.lo, r + np.where(a > 0, -epsilon, epsilon), np.inf)
-        least, most = float(rising.max(initial=-np.inf)), float(falling.min(initial=np.inf))
-        if not problem.equality:
-            return 2 * max(least, -most, 0.0), 0.0
-        ends = [end for end in (least, most) if math.isfinite(end)]
-        return max(least - most, 0.0), sum(ends) / max(len(ends), 1)
+        w = primal_weights(self.Z, self.problem, a, self.options.tol)
+        state = check(self.problem, a, self.problem.p - self.Z @ w)
+        return state.violation, state.b
 
     def _balanced(self, a: Array) -> Array:
         """`a` with Σa restored: by the free variables if they have room, as (2) lets them move."""
         lo, hi = self.problem.lo, self.problem.hi
         missing = self.total - a.sum()
         room = (hi if missing > 0 else lo) - a
-        free_room = np.where((lo < a) & (a < hi) & (a != 0), room, 0.0)
-        rounding = 4 * np.finfo(np.float64).eps * np.abs(a).sum()
+        free_room = np.where(_is_free(self.problem, a), room, 0.0)
+        rounding = 4 * ROUNDING * np.abs(a).sum()
         if abs(free_room.sum()) > abs(missing):
             room = free_room
         elif abs(missing) <= rounding or not room.any():

@@ -1,0 +1,88 @@
+"""G, the features in which a twin model is linear: X itself, or a kernel on basis rows."""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from rayscreen.deploy.kernel import Array, Kernel, Points, dense, is_sparse
+from rayscreen.deploy.machine import Expansion
+from rayscreen.deploy.tiles import Tiles, place
+from rayscreen.errors import RayscreenError
+from rayscreen.models.training import TrainingSet
+
+FULL_BASIS_ROWS = 2000
+SMALLEST_BASIS = 200
+# G and the few arrays of its size that a fit needs stay within 2 GiB.
+AUTO_ENTRIES = 32_000_000
+MAX_ENTRIES = 1 << 30
+
+
+def basis_size(n_basis: int | str, n_rows: int) -> int:
+    if n_basis == "auto":
+        n_basis = min(FULL_BASIS_ROWS, max(SMALLEST_BASIS, AUTO_ENTRIES // n_rows))
+    return min(int(n_basis), n_rows)
+
+
+def has_own_columns(n_rows: int, n_features: int) -> bool:
+    """Whether a linear model works on the features, and not on the span of its basis rows."""
+    return n_features <= min(n_rows, FULL_BASIS_ROWS)
+
+
+class Features:
+    """The map from rows to G, and from weights on G back to an `Expansion`."""
+
+    def __init__(self, kernel: Kernel, data: TrainingSet, n_basis: int | str) -> None:
+        self.kernel, self.data = kernel, data
+        n_rows = len(data.y)
+        size = basis_size(n_basis, n_rows)
+        self.basis = np.sort(np.random.default_rng(0).permutation(n_rows)[:size])
+        # A basis row of weight s stands for s equal columns, which share their coefficient.
+        self.scale = np.sqrt(data.weights[self.basis])
+        self.maps: tuple[Any, ...] = ()
+        if kernel.name == "linear" and has_own_columns(*data.X.shape):
+            return
+        if n_rows * size > MAX_ENTRIES:
+            raise RayscreenError(
+                f"n_basis={size:,} on {n_rows:,} rows needs over 8 GiB for one matrix: lower it"
+            )
+        if kernel.name == "linear":
+            self.maps = _orthonormal_span(data.X[self.basis])
+
+    def of(self, X: Points) -> Array:
+        """G for these rows, as a new array."""
+        if self.kernel.name == "linear":
+            return reduce(_product, self.maps, X) if self.maps else np.array(dense(X))
+        kernel, centre = self.kernel, self.data.sample.centre
+        columns = place(kernel, self.data.sample.columns(kernel, self.basis), centre, np.float64)
+        G = np.empty((X.shape[0], len(self.basis)))
+        Tiles(kernel, columns, np.float64, 1).fill(place(kernel, X, centre, np.float64), G)
+        G *= self.scale
+        if not -1e140 < G.min() <= G.max() < 1e140:
+            raise RayscreenError(
+                "the kernel's values are not finite: scale the features, or lower gamma or degree"
+            )
+        return G
+
+    def expansion(self, weights: Array, intercepts: Array) -> Expansion:
+        """The functions G @ weights + intercepts."""
+        if self.kernel.name == "linear":
+            for matrix in reversed(self.maps):
+                weights = matrix @ weights
+            return Expansion(self.kernel, None, weights, intercepts)
+        data, basis = self.data, self.basis
+        vectors = data.rows[basis] if self.kernel.name == "precomputed" else data.X[basis]
+        return Expansion(self.kernel, vectors, weights * self.scale[:, None], intercepts)
+
+
+def _product(A: Points, B: Points) -> Array:
+    return dense(A @ B)
+
+
+def _orthonormal_span(rows: Points) -> tuple[Any, ...]:
+    """Matrices whose product has orthonormal columns that span `rows`, which may stay sparse."""
+    if not is_sparse(rows):
+        return (np.linalg.qr(rows.T)[0],)
+    values, vectors = np.linalg.eigh(_product(rows, rows.T))
+    kept = values > 1e-13 * values[-1]
+    return rows.T, vectors[:, kept] / np.sqrt(values[kept])

@@ -1,0 +1,162 @@
+"""The twin regressors: two bound functions (11), each the solution of one problem (12)."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+from rayscreen.deploy.kernel import Array
+from rayscreen.deploy.machine import Machine
+from rayscreen.models.features import Features
+from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
+from rayscreen.models.twin_base import TwinEstimator, TwinFit
+from rayscreen.models.whitening import Factor, Whitening, gram_of
+from rayscreen.qp.problem import Gram, Problem
+
+
+class Bound(NamedTuple):
+    """A function that fits y + `fitted`, and pays `C` to be on the wrong side of y + `limit`."""
+
+    side: int  # +1: it is pushed above the limit; −1: below
+    C: float
+    fitted: float
+    limit: float
+
+
+@dataclass(frozen=True, eq=False)
+class _Hat:
+    """The hat matrix Q = ZZᵀ for one ridge. The last column of Z belongs to the intercept."""
+
+    factor: Factor
+    gram: Gram
+    ridge_fit: Array  # ZᵀSy
+    residual: Array  # y − QSy
+
+
+class _Regression:
+    """All that depends on the fold and the kernel alone. y is standardised, as tol is relative."""
+
+    def __init__(self, features: Features) -> None:
+        data = features.data
+        self.features, self.weights = features, data.weights
+        share = data.weights / data.weights.sum()
+        self.mean = float(share @ data.y)
+        self.spread = float(np.sqrt(share @ (data.y - self.mean) ** 2)) if np.ptp(data.y) else 0.0
+        self.spread = self.spread or 1.0
+        self.y = (data.y - self.mean) / self.spread
+        G = features.of(data.X)
+        # Subtracting a row first makes a constant column exactly zero.
+        self.centre = G[0].copy()
+        G -= self.centre
+        offset = share @ G
+        G -= offset
+        self.centre += offset
+        self.held_out = None if data.held_out is None else features.of(data.held_out)
+        self._whitening = Whitening(G, data.weights, G, spanned=True)
+        self._last = Workspace()
+
+    def hat(self, ridge: float) -> _Hat:
+        return self._last.get(ridge, lambda: self._build_hat(ridge))
+
+    def _build_hat(self, ridge: float) -> _Hat:
+        factor = self._whitening.factor(ridge)
+        Z = np.column_stack([factor.Z, np.full(len(self.y), self.weights.sum() ** -0.5)])
+        ridge_fit = (self.weights * self.y) @ Z
+        return _Hat(Factor(Z, factor.weights), gram_of(Z), ridge_fit, self.y - Z @ ridge_fit)
+
+    def problem(self, hat: _Hat, bound: Bound) -> Problem:
+        """(12). Q reproduces constants, so only the distance between the two offsets enters."""
+        edge = bound.side * bound.C / self.spread * self.weights
+        p = hat.residual + (bound.limit - bound.fitted) / self.spread
+        return Problem(hat.gram, p, 0.0, np.minimum(edge, 0), np.maximum(edge, 0), equality=False)
+
+    def function(self, hat: _Hat, bound: Bound, a: Array) -> tuple[Array, float]:
+        """w and b of f = Q(St + a), in the target's units."""
+        u = self.spread * (hat.ridge_fit + a @ hat.factor.Z)
+        w = hat.factor.weights(u[:-1])
+        return w, self.mean + bound.fitted + u[-1] * hat.factor.Z[0, -1] - self.centre @ w
+
+
+class TwinRegressor(RegressorMixin, TwinEstimator):
+    """The mean of a lower and an upper bound function. A family says what each one fits."""
+
+    def __init__(
+        self,
+        *,
+        kernel: Any = "rbf",
+        gamma: float | str = "scale",
+        degree: int = 3,
+        coef0: float = 0.0,
+        C: float = 1.0,
+        epsilon: float = 0.1,
+        ridge: float = 0.01,
+        n_basis: int | str = "auto",
+        tol: float = 1e-7,
+        C1: float | None = None,
+        C2: float | None = None,
+        epsilon1: float | None = None,
+        epsilon2: float | None = None,
+        screening: bool | str = True,
+        solver: str = "auto",
+        max_iter: int = -1,
+    ) -> None:
+        self.kernel = kernel
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.C = C
+        self.epsilon = epsilon
+        self.ridge = ridge
+        self.n_basis = n_basis
+        self.tol = tol
+        self.C1 = C1
+        self.C2 = C2
+        self.epsilon1 = epsilon1
+        self.epsilon2 = epsilon2
+        self.screening = screening
+        self.solver = solver
+        self.max_iter = max_iter
+
+    @abstractmethod
+    def _bounds(self, C1: float, C2: float, epsilon1: float, epsilon2: float) -> tuple[Bound, ...]:
+        """The lower bound function, then the upper."""
+
+    def train(self, data: TrainingSet, context: TrainContext) -> Fit:
+        regression: _Regression = self._shared(_Regression, data, context)
+        hat = regression.hat(float(self.ridge))
+        epsilons = (self.epsilon if e is None else e for e in (self.epsilon1, self.epsilon2))
+        solutions, functions = [], []
+        for index, bound in enumerate(self._bounds(*self._penalties(), *epsilons)):
+            solutions.append(self._solve(regression.problem(hat, bound), context, index))
+            functions.append(regression.function(hat, bound, solutions[-1].a))
+        weights, intercepts = (np.array(part).T for part in zip(*functions, strict=True))
+        features, held_out = regression.features, regression.held_out
+        machine = Machine(features.expansion(weights, intercepts), "mean")
+        outputs = None if held_out is None else held_out @ weights + intercepts
+        return TwinFit(machine, tuple(solutions), outputs, features.basis)
+
+    def predict_bounds(self, X: Any) -> Array:
+        """The lower and the upper bound function, shape (len(X), 2); `predict` is their mean."""
+        return self._outputs(X)
+
+
+class TSVR(TwinRegressor):
+    """Peng's twin support vector regression. See docs/models.md.
+
+    C1 and epsilon1 belong to the lower bound, which fits y − ε₁ and is pushed below it.
+    """
+
+    def _bounds(self, C1: float, C2: float, epsilon1: float, epsilon2: float) -> tuple[Bound, ...]:
+        return Bound(-1, C1, -epsilon1, -epsilon1), Bound(+1, C2, epsilon2, epsilon2)
+
+
+class TWSVR(TwinRegressor):
+    """Regression by a twin SVM between the targets shifted up and down. See docs/models.md.
+
+    C1 belongs to the upper bound, which fits y + ε₁ and is pushed above y − ε₂.
+    """
+
+    def _bounds(self, C1: float, C2: float, epsilon1: float, epsilon2: float) -> tuple[Bound, ...]:
+        return Bound(-1, C2, -epsilon2, epsilon1), Bound(+1, C1, epsilon1, -epsilon2)

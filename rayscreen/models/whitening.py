@@ -1,0 +1,123 @@
+"""The factor Z of a twin model's Q = F(HᵀH + δI)⁻¹Fᵀ, for any ridge δ: equation (13)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import cholesky, lapack, solve_triangular
+
+from rayscreen.deploy.kernel import Array
+from rayscreen.qp.factor import FactorGram
+from rayscreen.qp.gram import StoredGram
+from rayscreen.qp.problem import Gram
+from rayscreen.qp.systems import FEW_COLUMNS, ROUNDING
+
+# The error that forming HᵀH may put into Q, and the smallest eigenvalue of Q worth keeping.
+_ACCURACY = 1e-6
+_NEGLIGIBLE = 1e-10
+# Up to here Q is cheap to form, and steps on its entries beat steps on Z.
+STORED_ROWS = 2500
+
+
+def gram_of(Z: Array) -> Gram:
+    """Q = ZZᵀ in the form that solves faster."""
+    if len(Z) <= STORED_ROWS and Z.shape[1] > FEW_COLUMNS:
+        return StoredGram(Z @ Z.T)
+    return FactorGram(Z)
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """Z = FM, where MMᵀ = (HᵀH + δI)⁻¹. `weights(u)` is Mu."""
+
+    Z: Array
+    weights: Callable[[Array], Array]
+
+
+@dataclass(frozen=True, eq=False)
+class _Spectrum:
+    """HᵀH = V diag(values) Vᵀ with rising values, and `rotated` = FV if that is small to keep."""
+
+    values: Array
+    V: Array
+    rotated: Array | None
+
+
+class Whitening:
+    """H holds the rows that a model fits, each times the root of its weight, and F those it pushes.
+
+    `spanned` says that the rows of F lie in the span of those of H, so that the directions
+    which H lacks can be dropped.
+    """
+
+    def __init__(self, rows: Array, weights: Array, pushed: Array, spanned: bool) -> None:
+        self._rows, self._weights, self._pushed, self._spanned = rows, weights, pushed, spanned
+        fitted = self._fitted()
+        self._product = fitted.T @ fitted
+        self._first = True
+
+    def factor(self, ridge: float) -> Factor:
+        """One ridge needs only a Cholesky factor; from the second on, one spectrum serves all."""
+        first, self._first = self._first, False
+        if ROUNDING * self._product.trace() > _ACCURACY * ridge:
+            return self._scaled(self._from_rows, ridge)
+        if first and FEW_COLUMNS < len(self._product) > len(self._pushed) // 4:
+            return self._triangular(ridge)
+        return self._scaled(self._from_product, ridge)
+
+    def _fitted(self) -> Array:
+        unweighted = (self._weights == 1).all()
+        return self._rows if unweighted else self._rows * np.sqrt(self._weights)[:, None]
+
+    def _triangular(self, ridge: float) -> Factor:
+        shifted = self._product.copy()
+        shifted[np.diag_indices_from(shifted)] += ridge
+        upper = cholesky(shifted.T, overwrite_a=True, check_finite=False)
+        Z = solve_triangular(upper, self._pushed.T, trans="T", check_finite=False).T
+        return Factor(Z, lambda u: solve_triangular(upper, u, check_finite=False))
+
+    def _scaled(self, spectrum: _Spectrum, ridge: float) -> Factor:
+        dropped = np.searchsorted(spectrum.values, _NEGLIGIBLE * ridge) if self._spanned else 0
+        V, scale = spectrum.V[:, dropped:], 1 / np.sqrt(spectrum.values[dropped:] + ridge)
+        if spectrum.rotated is None:
+            Z = self._pushed @ (V * scale)
+        else:
+            Z = spectrum.rotated[:, dropped:] * scale
+        return Factor(Z, lambda u: V @ (scale * u))
+
+    @cached_property
+    def _from_product(self) -> _Spectrum:
+        """A pivoted Cholesky factor shrinks the eigenproblem to the numerical rank."""
+        product = self._product
+        if self._spanned and len(product) > FEW_COLUMNS:
+            upper, pivots, rank, _ = lapack.dpstrf(product, ROUNDING * product.trace())
+            if rank < 0.85 * len(product):
+                root = np.triu(upper[:rank])[:, np.argsort(pivots)]
+                values, vectors = np.linalg.eigh(root @ root.T)
+                kept = values > ROUNDING * product.trace()
+                return self._spectrum(
+                    values[kept], root.T @ (vectors[:, kept] / values[kept] ** 0.5)
+                )
+        values, vectors = np.linalg.eigh(product)
+        return self._spectrum(np.maximum(values, 0), vectors)
+
+    @cached_property
+    def _from_rows(self) -> _Spectrum:
+        """The singular values of H itself: HᵀH has lost half of their digits."""
+        _, singular, transposed = np.linalg.svd(_triangle(self._fitted()))
+        values = np.zeros(len(transposed))
+        values[: len(singular)] = np.where(singular > 50 * ROUNDING * singular[0], singular**2, 0)
+        return self._spectrum(values[::-1], np.ascontiguousarray(transposed[::-1].T))
+
+    def _spectrum(self, values: Array, V: Array) -> _Spectrum:
+        small = self._pushed.size <= STORED_ROWS**2
+        return _Spectrum(values, V, self._pushed @ V if small else None)
+
+
+def _triangle(rows: Array) -> Array:
+    """R of the QR factorisation, a block of rows at a time, as NumPy makes two copies of them."""
+    triangle, step = rows[:0], max(8192, 4 * rows.shape[1])
+    for start in range(0, len(rows), step):
+        triangle = np.linalg.qr(np.vstack([triangle, rows[start : start + step]]), mode="r")
+    return triangle
