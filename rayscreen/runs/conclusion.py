@@ -1,0 +1,149 @@
+"""After the search: fit the winner on all rows, test it, and write the run's results."""
+
+import csv
+import io
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rayscreen.deploy import modelfile
+from rayscreen.deploy.predictor import Predictor
+from rayscreen.runs import folder as files
+from rayscreen.runs.advice import advise
+from rayscreen.runs.assessment import Assessment, Trained, assess, fit, train
+from rayscreen.runs.folder import Summary
+from rayscreen.runs.importance import permutation_importance
+from rayscreen.runs.job import Job
+from rayscreen.runs.metrics import Predictions
+from rayscreen.runs.package import build_predictor
+from rayscreen.runs.report.build import write_report
+from rayscreen.search.cells import safe_cell
+from rayscreen.search.records import SearchOutcome
+from rayscreen.search.trial import out_of_fold
+from rayscreen.search.wrappers import unwrap
+
+GRACE_SECONDS = 2.0  # of optional work after Ctrl-C
+
+
+@dataclass
+class Findings:
+    """Filled in step by step, so that Ctrl-C keeps whatever is known by then."""
+
+    interrupted: bool
+    fitted: Any = None
+    assessment: Assessment | None = None
+    out_of_fold: Predictions | None = None
+    importance: tuple[dict[str, Any], ...] = ()
+
+
+def conclude(job: Job, outcome: SearchOutcome, nested: list[Trained], folder: Path) -> Summary:
+    """`nested` holds the winner of each outer fold. The model file is written first."""
+    findings = Findings(interrupted=outcome.stopped_by == "interrupt")
+    try:
+        _investigate(job, outcome, nested, findings)
+    except KeyboardInterrupt:
+        if findings.fitted is None:
+            if findings.interrupted:
+                raise
+            findings.fitted = fit(job, outcome.best.params, job.all_rows)
+        findings.interrupted = True
+    model = _package(job, outcome, findings)
+    modelfile.save(model, folder / files.MODEL)
+    files.write_text(folder / files.PREDICTIONS, _predictions_table(job, findings))
+    summary = _summarise(job, outcome, findings, model)
+    files.write_record(folder / files.SUMMARY, summary)
+    write_report(folder)
+    return summary
+
+
+def _investigate(job: Job, outcome: SearchOutcome, nested: list[Trained], found: Findings) -> None:
+    params, main = outcome.best.params, job.plan.main
+    started = time.monotonic()
+    found.fitted = fit(job, params, job.all_rows)
+    fit_seconds = time.monotonic() - started
+
+    def has_time_for(fits: int) -> bool:
+        return not found.interrupted or fits * fit_seconds <= GRACE_SECONDS
+
+    tested = nested
+    if len(main.test) and has_time_for(1):
+        tested = [train(job, params, (main.tuning, main.test))]
+    if tested:
+        found.assessment = assess(job, tested)
+    if not has_time_for(2 + len(main.one_round)):
+        return
+    positions, values = out_of_fold(job.objective(main, main.one_round), params)
+    found.out_of_fold = Predictions(main.tuning[positions], values)
+    probed = tested[-1] if tested else train(job, params, main.folds[-1])
+    found.importance = tuple(permutation_importance(job, probed))
+
+
+def _package(job: Job, outcome: SearchOutcome, findings: Findings) -> Predictor:
+    dataset, known = job.dataset, findings.out_of_fold
+    residuals = None
+    if known is not None and not job.classification:
+        residuals = dataset.target[known.rows] - known.values
+    metadata = {
+        "model": _model_name(job, outcome),
+        "best_params": outcome.best.params,
+        "metric": job.metric.label,
+        "cv_score": job.metric.sign * outcome.best.score,
+        "test_score": findings.assessment.score if findings.assessment else None,
+        "rows_used": dataset.rows_used,
+        "layout": dataset.layout,
+    }
+    return build_predictor(
+        findings.fitted,
+        features=dataset.features,
+        y=dataset.target,
+        target=dataset.target_name,
+        residuals=residuals,
+        metadata=metadata,
+    )
+
+
+def _model_name(job: Job, outcome: SearchOutcome) -> str:
+    return outcome.best.params.get("model", job.space.models[0])
+
+
+def _predictions_table(job: Job, findings: Findings) -> str:
+    tested = findings.assessment.predictions if findings.assessment else None
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["row", "part", "actual", "predicted"])
+    for part, predictions in (("test", tested), ("tuning", findings.out_of_fold)):
+        if predictions is not None:
+            rows = predictions.rows
+            columns = (job.dataset.rows[rows], job.dataset.target[rows], predictions.values)
+            for row, *values in sorted(zip(*(c.tolist() for c in columns), strict=True)):
+                writer.writerow([row, part, *map(safe_cell, values)])
+    return text.getvalue()
+
+
+def _summarise(job: Job, outcome: SearchOutcome, findings: Findings, model: Predictor) -> Summary:
+    dataset, assessment = job.dataset, findings.assessment
+    advice = advise(job, outcome, model, assessment)
+    if not unwrap(findings.fitted)[1].converged_:
+        advice.append("The fit on all rows stopped short of its tolerance: try a lower range of C.")
+    return Summary(
+        best_params=outcome.best.params,
+        cv_score=job.metric.sign * outcome.best.score,
+        test_score=assessment.score if assessment else None,
+        target=dataset.target_name,
+        features=list(dataset.features.columns),
+        rows_used=dataset.rows_used,
+        rows_dropped=dataset.rows_dropped,
+        model=_model_name(job, outcome),
+        metric=job.metric.label,
+        best_trial=outcome.best.number,
+        trials=dict(Counter(result.status for result in outcome.results).most_common()),
+        stopped_by="interrupt" if findings.interrupted else outcome.stopped_by,
+        seconds=round(outcome.seconds, 3),
+        rows_tested=len(assessment.predictions.rows) if assessment else 0,
+        test_scores=assessment.scores if assessment else {},
+        baselines=assessment.baselines if assessment else {},
+        importance=list(findings.importance),
+        advice=advice,
+    )

@@ -1,0 +1,133 @@
+"""Which rows are held out, and how the others fall into folds."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rayscreen.errors import RayscreenError
+from rayscreen.runs.options import MAX_FOLDS
+
+Rows = NDArray[np.intp]
+Split = tuple[Rows, Rows]  # rows to fit on, rows to score on
+
+MIN_TRAINING_ROWS = 2
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Splits any subset of a table's rows by one set of rules.
+
+    Rows of one unit (a group, or copies of a row) are never on both sides of a split. With
+    `steps`, every scored row is more than `gap` steps later than every row fitted on.
+    """
+
+    units: NDArray[np.intp]
+    unit_name: str = "rows"
+    classes: NDArray[np.intp] | None = None
+    steps: NDArray[np.intp] | None = None  # each row's rank among the distinct times
+    gap: int = 0
+    seed: int = 0
+
+    def hold_out(self, rows: Rows, share: float) -> Split:
+        random = np.random.default_rng([self.seed, 0])
+        if self.steps is not None:
+            return self._forward(rows, [1 - share], random)[0]
+        places, count = self._shuffled_places(rows, random, at_least=2)
+        wanted = min(max(round(share * count), 1), count - 1)
+        # Evenly spaced places, so that every class gives its share.
+        held = np.isin(places, ((np.arange(wanted) + 0.5) * count / wanted).astype(np.intp))
+        return self._checked(rows[~held], rows[held])
+
+    def folds(self, rows: Rows, count: int, repeats: int = 1) -> list[Split]:
+        random = np.random.default_rng([self.seed, 1])
+        if self.steps is not None:
+            return self._forward(rows, list(np.arange(1, count + 1) / (count + 1)), random)
+        splits = []
+        for _ in range(repeats):
+            fold = self._shuffled_places(rows, random, at_least=count)[0] % count
+            splits += [self._checked(rows[fold != k], rows[fold == k]) for k in range(count)]
+        return splits
+
+    def leave_one_out(self, rows: Rows) -> list[Split]:
+        count = len(np.unique(self.units[rows]))
+        if count > MAX_FOLDS:
+            raise RayscreenError(
+                f"--cv loo would make {count:,} folds and the limit is {MAX_FOLDS:,}: use --cv 10"
+            )
+        return self.folds(rows, max(count, 2))
+
+    def _shuffled_places(
+        self, rows: Rows, random: np.random.Generator, at_least: int
+    ) -> tuple[Rows, int]:
+        """Line the units up, by class and then at random; give each row its unit's place."""
+        _, first_rows, unit = np.unique(self.units[rows], return_index=True, return_inverse=True)
+        count = len(first_rows)
+        if count < at_least:
+            raise RayscreenError(
+                f"too few {self.unit_name}: {count} cannot be split into {at_least} parts "
+                "(see --cv and --test-size)"
+            )
+        order = random.permutation(count)
+        if self.classes is not None:
+            order = order[np.argsort(_rarest_class(self.classes[rows], unit)[order], kind="stable")]
+        return np.argsort(order)[unit], count
+
+    def _forward(self, rows: Rows, shares: list[float], random: np.random.Generator) -> list[Split]:
+        """One split for each share of the rows at which a scored period starts."""
+        assert self.steps is not None
+        steps = self.steps[rows]
+        splits = []
+        for start, end in pairwise([*_period_starts(steps, shares), np.inf]):
+            earlier, period = rows[steps < start - self.gap], rows[(steps >= start) & (steps < end)]
+            splits.append(self._checked(*self._keep_units_apart(earlier, period, random)))
+        return splits
+
+    def _keep_units_apart(self, earlier: Rows, later: Rows, random: np.random.Generator) -> Split:
+        """Of the units on both sides, a third keep their later rows and the rest their earlier."""
+        shared = random.permutation(np.intersect1d(self.units[earlier], self.units[later]))
+        scored, fitted = np.split(shared, [(len(shared) + 1) // 3])
+        return (
+            earlier[~np.isin(self.units[earlier], scored)],
+            later[~np.isin(self.units[later], fitted)],
+        )
+
+    def _checked(self, fitted: Rows, scored: Rows) -> Split:
+        options = "--cv and --test-size" if self.steps is None else "--cv, --test-size and --gap"
+        if len(fitted) < MIN_TRAINING_ROWS or len(scored) == 0:
+            raise RayscreenError(
+                f"too few {self.unit_name}: a split leaves {len(fitted)} rows to fit on and "
+                f"{len(scored)} to score on (see {options})"
+            )
+        if self.classes is not None and np.ptp(self.classes[fitted]) == 0:
+            raise RayscreenError(
+                "a split leaves only one class to fit on: the others have too few "
+                f"{self.unit_name} (see {options})"
+            )
+        return fitted, scored
+
+
+def _rarest_class(classes: Rows, unit: Rows) -> Rows:
+    """Each unit's rarest class, as a rank: that is the class that most needs spreading."""
+    rank = np.argsort(np.argsort(np.bincount(classes), kind="stable"))
+    rarest = np.full(unit.max() + 1, len(rank))
+    np.minimum.at(rarest, unit, rank[classes])
+    return rarest
+
+
+def _period_starts(steps: Rows, shares: list[float]) -> Rows:
+    """Distinct steps, after the first, that cut the rows as near as possible to the shares."""
+    distinct, sizes = np.unique(steps, return_counts=True)
+    cuts = len(shares)
+    if len(distinct) <= cuts:
+        raise RayscreenError(
+            f"too few distinct times: {len(distinct)} cannot be split into {cuts + 1} periods "
+            "(see --cv and --test-size)"
+        )
+    share_before = np.cumsum(sizes)[:-1] / len(steps)
+    nearest = np.array([np.abs(share_before - share).argmin() for share in shares])
+    # Many rows at one time can attract two cuts: move such cuts apart.
+    offsets = np.arange(cuts)
+    slack = np.maximum.accumulate(nearest - offsets).clip(0, len(share_before) - cuts)
+    return distinct[1 + slack + offsets]

@@ -1,0 +1,185 @@
+"""From the command's options to a finished run folder."""
+
+import shlex
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+from rayscreen.errors import RayscreenError
+from rayscreen.runs import folder as files
+from rayscreen.runs.assessment import Trained, train
+from rayscreen.runs.conclusion import conclude
+from rayscreen.runs.folder import RunInfo, Summary
+from rayscreen.runs.job import Job, make_jobs
+from rayscreen.runs.location import claimed_folder, has_trials, target_folders
+from rayscreen.runs.metrics import Metric
+from rayscreen.runs.options import TuneOptions
+from rayscreen.runs.plan import Stage
+from rayscreen.runs.record import check_unchanged, describe
+from rayscreen.search.engines.ray_tune.session import ray_session
+from rayscreen.search.records import Progress, SearchOutcome, SearchSettings
+from rayscreen.search.run import check_search, run_search
+
+
+class Observer(Protocol):
+    """Whoever shows the run to its user."""
+
+    def say(self, line: str) -> None: ...
+
+    def warn(self, line: str) -> None: ...
+
+    def searching(
+        self, title: str, metric: Metric
+    ) -> AbstractContextManager[Callable[[Progress], None]]: ...
+
+    def finished(self, folder: Path, summary: Summary) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One target's job in its folder."""
+
+    job: Job
+    info: RunInfo
+    folder: Path
+    settings: SearchSettings
+
+    def searches(self) -> list[tuple[Stage, SearchSettings]]:
+        """The main search, then those of the outer folds."""
+        outer = (self.folder / files.NESTED / str(n + 1) for n in range(len(self.job.plan.outer)))
+        stages = zip(self.job.stages, (self.folder, *outer), strict=True)
+        return [(stage, replace(self.settings, folder=folder)) for stage, folder in stages]
+
+
+def tune(options: TuneOptions, observer: Observer) -> bool:
+    """Tune each target in turn; False if interrupted. All refusals come before Ray starts."""
+    jobs = make_jobs(options)
+    infos = [describe(job, options) for job in jobs]
+    with claimed_folder(options) as root:
+        runs = _checked_runs(root, jobs, infos, options)
+        try:
+            for run in runs:
+                run.folder.mkdir(exist_ok=True)
+                files.write_record(run.folder / files.RUN, run.info)
+            stops = _run_all(runs, options, observer)
+        except KeyboardInterrupt:
+            if not has_trials(root):
+                raise
+            stops = ["interrupt"]
+        except OSError as error:
+            if not has_trials(root):
+                raise
+            raise RayscreenError(f"{error}. The trials are kept: {_to_resume(root)}") from error
+    if set(stops) != {"finished"}:
+        observer.say(f"The trials are kept: {_to_resume(root)}")
+    return "interrupt" not in stops
+
+
+def _checked_runs(
+    root: Path, jobs: list[Job], infos: list[RunInfo], options: TuneOptions
+) -> list[_Run]:
+    searches = sum(len(job.stages) for job in jobs)
+    settings = SearchSettings(
+        sampler=options.sampler,
+        n_trials=options.trials,
+        seed=options.seed,
+        engine=options.engine,
+        workers=options.workers,
+        address=options.address,
+        time_budget=options.time_budget and options.time_budget / searches,
+        trial_time_limit=options.trial_time_limit,
+        race=options.race,
+        resume=options.resume,
+    )
+    folders = target_folders(root, [info.target for info in infos])
+    if options.resume:
+        check_unchanged(root, folders, infos)
+    runs = [_Run(*parts, settings) for parts in zip(jobs, infos, folders, strict=True)]
+    for run in runs:
+        for stage, own_settings in run.searches():
+            check_search(run.job.objective(stage), run.job.space, own_settings)
+    return runs
+
+
+def _run_all(runs: list[_Run], options: TuneOptions, observer: Observer) -> list[str]:
+    """Why each run stopped."""
+    _introduce(runs[0], observer)
+    on_ray = options.engine == "ray"
+    session = ray_session(options.address, options.workers, observer.say) if on_ray else None
+    stops: list[str] = []
+    with session or nullcontext(), _terminate_as_interrupt():
+        for run in runs:
+            if stops:
+                observer.say("")
+                _introduce(run, observer)
+            stops.append(_run_one(run, observer).stopped_by)
+            if "interrupt" in stops:
+                break
+    return stops
+
+
+def _introduce(run: _Run, observer: Observer) -> None:
+    info = run.info
+    for note in info.notes:
+        observer.say(note)
+    for warning in info.warnings:
+        observer.warn(warning)
+    observer.say(
+        f"Predicting {info.target!r} from {len(info.features):,} columns. {info.validation}"
+    )
+    observer.say(
+        f"Searching {' and '.join(run.job.space.models)} with the {info.sampler} sampler, "
+        f"into {run.folder}"
+    )
+
+
+def _run_one(run: _Run, observer: Observer) -> Summary:
+    outcome = _search(run, *run.searches()[0], "Search", observer)
+    nested: list[Trained] = []
+    if outcome.stopped_by != "interrupt":
+        try:
+            nested = list(_outer_winners(run, observer))
+        except KeyboardInterrupt:
+            outcome = replace(outcome, stopped_by="interrupt")
+    observer.say("Fitting the winner on all rows, and testing it.")
+    summary = conclude(run.job, outcome, nested, run.folder)
+    observer.finished(run.folder, summary)
+    return summary
+
+
+def _outer_winners(run: _Run, observer: Observer) -> Iterator[Trained]:
+    outer = run.searches()[1:]
+    for number, (stage, settings) in enumerate(outer, 1):
+        outcome = _search(run, stage, settings, f"Outer fold {number}/{len(outer)}", observer)
+        if outcome.stopped_by == "interrupt":
+            raise KeyboardInterrupt
+        yield train(run.job, outcome.best.params, (stage.tuning, stage.test))
+
+
+def _search(
+    run: _Run, stage: Stage, settings: SearchSettings, title: str, observer: Observer
+) -> SearchOutcome:
+    job = run.job
+    with observer.searching(title, job.metric) as on_progress:
+        return run_search(job.objective(stage), job.space, settings, on_progress, observer.say)
+
+
+@contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    """A job scheduler's SIGTERM acts as Ctrl-C also between searches and after the last."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+def _to_resume(root: Path) -> str:
+    return f"to go on, run  rayscreen tune --resume --out {shlex.quote(str(root))}"

@@ -1,0 +1,10 @@
+"""`rayscreen tune`, run from a checkout."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    from rayscreen.cli.main import main
+
+    sys.exit(main(["tune", *sys.argv[1:]]))
