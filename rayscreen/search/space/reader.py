@@ -129,6 +129,8 @@ def _value(name: str, node: yaml.Node) -> Any:
     value = _scalar(node)
     if isinstance(value, str) and "," in value:
         raise RayscreenError("a list needs brackets, as in [1, 10], and a decimal a point")
+    if name in REAL_PARAMETERS and isinstance(value, bool):
+        raise RayscreenError(f"expected a number, not {node.value}")
     return float(value) if name in REAL_PARAMETERS and is_number(value) else value
 
 
