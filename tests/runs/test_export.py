@@ -76,7 +76,7 @@ def test_every_classifier_is_exported_with_its_labels(family, labels, path):
 
 
 def test_two_empty_fingerprints_are_alike(path):
-    bits = pd.DataFrame([[0.0, 0], [0, 1], [1, 1]], columns=["a", "b"])
+    bits = pd.DataFrame([[0, 0], [0, 1], [1, 1]], columns=["a", "b"], dtype=float)
     fitted = SVR(kernel="tanimoto").fit(bits, [3.0, 0, 1])
     export_onnx(build_predictor(fitted), path)
     assert_allclose(run(path, bits), fitted.predict(bits))
