@@ -41,7 +41,7 @@ def _named_sheet(book: CalamineWorkbook, typed: str) -> CalamineSheet:
     known = {str(at): name for at, name in enumerate(names, 1)} | {fold(n): n for n in names}
     if fold(typed) not in known:
         raise RayscreenError(f"there is no sheet {typed!r}, only {listing(map(repr, names))}")
-    return book.get_sheet_by_name(known[fold(typed)])
+    return book.get_sheet_by_name(known[fold(typed)], load_merged_cells=False)
 
 
 def _first_data_sheet(book: CalamineWorkbook) -> CalamineSheet:
@@ -49,7 +49,7 @@ def _first_data_sheet(book: CalamineWorkbook) -> CalamineSheet:
     seen = []
     for about in book.sheets_metadata:
         if about.typ == SheetTypeEnum.WorkSheet and about.visible == SheetVisibleEnum.Visible:
-            sheet = book.get_sheet_by_name(about.name)
+            sheet = book.get_sheet_by_name(about.name, load_merged_cells=False)
             rows = sheet.to_python(nrows=200)
             numeric = sum(any(isinstance(cell, int | float) for cell in row) for row in rows)
             if numeric >= MIN_ROWS:

@@ -67,7 +67,8 @@ def find_table(form: str, rows: Iterator[Row], options: ReadOptions) -> Source:
     """The table in the rows of a text file or a worksheet."""
     if options.header:
         rows = dropwhile(lambda row: row[0] < (options.header or 0), rows)
-    rows = (row for row in rows if any(map(str.strip, row[1])))
+    empty: list[int] = []
+    rows = _without_empty(rows, empty)
     head = list(islice(rows, HEAD_ROWS))
     if not head:
         raise RayscreenError(f"there is no row {options.header}" if options.header else "no data")
@@ -83,14 +84,13 @@ def find_table(form: str, rows: Iterator[Row], options: ReadOptions) -> Source:
     notes = [f"Skipped {_span(titles)} above the table."] if titles else []
     while at is not None and len(body) > 1 and _is_units(body, shape):
         notes.append(f"Skipped row {body.pop(0)[0]}, which holds units and no numbers.")
-    labels = {cells[0] for _, cells in body[:-FOOTER_ROWS]}
-    data = _without_footer(chain(body, rows), shape, labels, notes)
-    return Source(form, names, to_blocks(data, names), notes)
+    data = _without_footer(chain(body, rows), shape, body, notes)
+    return Source(form, names, to_blocks(_noting_gaps(data, empty, notes), names), notes)
 
 
 def to_blocks(rows: Iterator[Row], names: Sequence[str]) -> Iterator[Block]:
     """Turn rows into columns, a block at a time, refusing a row that does not fit the names."""
-    width, header = len(names), list(names)
+    width, header, most = len(names), list(names), block_rows(len(names))
     while True:
         numbers: list[int] = []
         flat: list[str] = []
@@ -102,7 +102,7 @@ def to_blocks(rows: Iterator[Row], names: Sequence[str]) -> Iterator[Block]:
             if cells != header or not any(header):  # joined files repeat their header
                 numbers.append(number)
                 flat += cells
-                if len(numbers) == block_rows(width):
+                if len(numbers) == most:
                     break
         if not numbers:
             return
@@ -154,7 +154,7 @@ def _find_header(head: list[Row], shape: Shape) -> int | None:
 def _could_be_names(values: list[str], words: list[str]) -> bool:
     steps = _steps(values)
     is_ordered = len(steps) >= 3 and bool(np.all(steps > 0) or np.all(steps < 0))
-    return len(words) >= len(values) or is_ordered
+    return len(words) > len(values) or is_ordered or values in (["0", "1"], ["0", "1", "2"])
 
 
 def _is_axis(cells: list[str], following: list[str], shape: Shape) -> bool:
@@ -184,8 +184,8 @@ def _count_titles(head: list[Row], shape: Shape) -> int:
 
 
 def _names(cells: list[str], body: list[Row], shape: Shape) -> list[str]:
-    if _is_comment(cells) and (len(cells) > shape.width or cells[0].startswith("# ")):
-        cells = cells if cells[0].startswith("# of") else _uncommented(cells)
+    if _is_comment(cells) and len(cells) > shape.width:
+        cells = _uncommented(cells)
     names = [" ".join(cell.split()) for cell in cells]
     # R's write.table gives no name to the first column, which holds the row names.
     is_short = len(names) == shape.width - 1 > 1 and all(row[-1] for _, row in body)
@@ -205,13 +205,37 @@ def _is_units(body: list[Row], shape: Shape) -> bool:
     values, words = shape.split(cells)
     valued = set(shape.valued)
     others = [fold(cell) for at, cell in enumerate(cells) if at not in valued]
-    if values or not words or not all(map(UNIT.fullmatch, others)):
+    # One word, even repeated, is more likely a remark in place of a value.
+    is_varied = len(set(words)) > 1 or any(UNIT.fullmatch(word) or len(word) == 1 for word in words)
+    if values or not is_varied or not all(map(UNIT.fullmatch, others)):
         return False
     return set(words).isdisjoint(cell.strip() for _, later in body[1:] for cell in later)
 
 
+def _without_empty(rows: Iterator[Row], empty: list[int]) -> Iterator[Row]:
+    """Skip empty rows, listing the first of each run."""
+    after_empty = False
+    for row in rows:
+        is_empty = not any(map(str.strip, row[1]))
+        if not is_empty:
+            yield row
+        elif not after_empty and len(empty) < HEAD_ROWS:
+            empty.append(row[0])
+        after_empty = is_empty
+
+
+def _noting_gaps(rows: Iterator[Row], empty: list[int], notes: list[str]) -> Iterator[Row]:
+    """Name the empty rows among the data: predictions pasted beside the file would shift."""
+    first = last = 0
+    for row in rows:
+        first, last = first or row[0], row[0]
+        yield row
+    if gaps := [number for number in empty if first < number < last]:
+        notes.append(f"Skipped empty rows among the data, the first at row {gaps[0]}.")
+
+
 def _without_footer(
-    rows: Iterator[Row], shape: Shape, labels: set[str], notes: list[str]
+    rows: Iterator[Row], shape: Shape, head: list[Row], notes: list[str]
 ) -> Iterator[Row]:
     tail = deque(islice(rows, FOOTER_ROWS))
     for row in rows:
@@ -220,8 +244,8 @@ def _without_footer(
     footer: list[Row] = []
     while len(tail) > 1:
         last = tail.pop()
-        labels_above = labels | {cells[0] for _, cells in tail}
-        if not _is_footer(last, tail[-1][0], shape, labels_above):
+        above = [row for row in head if row[0] < tail[0][0]] + list(tail)
+        if not _is_footer(last, above, shape):
             tail.append(last)
             break
         footer.insert(0, last)
@@ -230,16 +254,17 @@ def _without_footer(
     yield from tail
 
 
-def _is_footer(row: Row, previous: int, shape: Shape, labels_above: set[str]) -> bool:
+def _is_footer(row: Row, above: list[Row], shape: Shape) -> bool:
     number, cells = row
     label, *rest = _filled(cells)
     at = [cell.strip() for cell in cells].index(label)
-    if not _split([label], shape.missing)[1] or (at == 0 and cells[0] in labels_above):
+    labels = {earlier[at].strip() for _, earlier in above if at < len(earlier)}
+    if not _split([label], shape.missing)[1] or label in labels:
         return False
-    is_apart = number > previous + 1
+    is_apart = number > above[-1][0] + 1
     if TOTAL.fullmatch(fold(label).rstrip(":")):
-        # "Average" may be a category, unless it is far from all the others.
-        is_plain = fold(label) not in ("mean", "average") or len(labels_above) >= FOOTER_ROWS / 2
+        # "Average" may be a rare category, unless the column holds names.
+        is_plain = fold(label) not in ("mean", "average") or 2 * len(labels) > len(above) > 20
         return is_plain or is_apart or at in shape.valued
     if rest or at > 0:
         return not shape.split(cells)[0] and (len(cells) < shape.width or label.endswith(":"))

@@ -4,7 +4,7 @@ import gzip
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -28,7 +28,7 @@ from rayscreen.runs.tables.table import (
     find_columns,
     listing,
 )
-from rayscreen.runs.tables.text import open_text
+from rayscreen.runs.tables.text import decode, open_text
 from rayscreen.runs.tables.values import Typist
 
 WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -100,7 +100,7 @@ def read_chunks(
         names = _distinct(source.names) if any(source.names) else _by_position(first, request)
         at = dict(zip(request.kinds, match_columns(list(request.kinds), names), strict=True))
         kept = {name: names.index(name) for name in find_columns(names, request.keep)}
-        usual = request.layout.get("spellings", {})
+        usual = request.layout.get("date_orders", {})
         typist = Typist(options, source.delimiter, request.kinds, usual, request.categories)
         for block in chain([first], source.blocks):
             frame = typist.frame({name: block.columns[j] for name, j in at.items()}, block.rows)
@@ -119,7 +119,7 @@ def _opened(path: Path, options: ReadOptions, wanted: Sequence[str] | None) -> I
     try:
         if not path.is_file():
             raise RayscreenError("not a regular file" if path.exists() else "no such file")
-        with path.open("rb") as file:
+        with path.open("rb") as file, ExitStack() as stack:
             is_gzip = file.peek(2).startswith(b"\x1f\x8b")
             binary = cast(IO[bytes], gzip.GzipFile(fileobj=file) if is_gzip else file)
             start = binary.read(4)
@@ -129,7 +129,8 @@ def _opened(path: Path, options: ReadOptions, wanted: Sequence[str] | None) -> I
             elif start == b"PAR1":
                 source = open_parquet(binary, whole=wanted is None)
             else:
-                source = open_text(binary, options, wanted)
+                text = stack.enter_context(decode(binary, options.encoding))
+                source = open_text(text, options, wanted)
             yield replace(source, form=f"{source.form}, gzip") if is_gzip else source
     except RayscreenError as error:
         raise RayscreenError(f"{path}: {error}") from None

@@ -18,7 +18,13 @@ from rayscreen.runs.tables.table import (
     find_columns,
     listing,
 )
-from rayscreen.runs.tables.usefulness import Place, find_leak, looks_like_groups, why_useless
+from rayscreen.runs.tables.usefulness import (
+    ID_NAME,
+    Place,
+    find_leak,
+    looks_like_groups,
+    why_useless,
+)
 
 MAX_CLASSES = 100
 
@@ -88,7 +94,11 @@ def select(table: Table, roles: Roles) -> Dataset:
             "columns": list(frame.columns),
             "targets": [name, *roles.other_targets],
             "missing": list(table.missing),
-            "spellings": {k: v for k, v in table.spellings.items() if k in features.columns},
+            "date_orders": {
+                column: table.spellings[column]
+                for column in features.select_dtypes("datetime")
+                if column in table.spellings
+            },
         },
     )
 
@@ -207,7 +217,9 @@ def _choose_features(
         # Judged on all rows: dropping some would break a run of row numbers.
         reason = why_useless(name, table.frame[name], _place(table, name))
         is_sole = reason == "row ids" and len(names) == 1
-        if reason and not is_sole and name not in table.faults:
+        # An unreadable column is text for now, which says nothing about its use.
+        is_doubtful = name in table.faults and not ID_NAME.fullmatch(name)
+        if reason and not is_sole and not is_doubtful:
             left_out[reason].append(name)
     gone = {name for reasoned in left_out.values() for name in reasoned}
     names = [name for name in names if name not in gone]

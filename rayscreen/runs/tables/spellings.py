@@ -6,17 +6,21 @@ A reading is NaN or NaT wherever the text does not follow that spelling.
 import numpy as np
 import pandas as pd
 
-_EXPONENT = r"(?:[eE][-+]?\d+)?"
+_EXPONENT = "(?:[eE][-+]?[0-9]+)?"
+_WITH_COMMAS = "[1-9][0-9]{0,2}(?:(?:,[0-9]{2})*,[0-9]{3})+"  # lakhs too
+_WITH_POINTS = r"[1-9][0-9]{0,2}(?:\.[0-9]{3})+"
 NUMBER = {
-    "point": rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:(?:,\d\d)*,\d{{3}})+|\d+)\.?|\.\d+|"
-    rf"(?:[1-9]\d{{0,2}}(?:(?:,\d\d)*,\d{{3}})+|\d+)\.\d+){_EXPONENT}",
-    "comma": rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:\.\d{{3}})+|\d+)(?:,\d+)?|,\d+){_EXPONENT}",
+    "point": rf"[-+]?(?:(?:{_WITH_COMMAS}|[0-9]+)(?:\.[0-9]*)?|\.[0-9]+){_EXPONENT}",
+    "comma": rf"[-+]?(?:(?:{_WITH_POINTS}|[0-9]+)(?:,[0-9]+)?|,[0-9]+){_EXPONENT}",
 }
 CURRENCY = "[$€£¥₹₩₽]"
 WITH_UNIT = r"[-+]?\d[\d.,]*\s*[^\d\s.,\-/:]\S{0,7}"
 CLOCK = r"\d{1,3}:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?"
 _TIME = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?"
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_MONTH = (
+    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    "|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
+)
 DATE = (
     r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     r"(?P<day>\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]\d\d(?:\d\d)?|\d\d?\. ?\d\d?\. ?\d{4}"

@@ -14,55 +14,68 @@ import clevercsv
 import numpy as np
 import pyarrow as pa
 
+from rayscreen.deploy.cells import fold
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.layout import Row, find_table, to_blocks
 from rayscreen.runs.tables.table import MAX_ROWS, Block, ReadOptions, Source, block_rows, check_size
 
 ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 ENCODING_BYTES = 32_000_000
+OTHER_LINES = 1_000  # allowed for titles, names and footers
 SAMPLE_CHARACTERS = 20_000
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 NO_SEPARATOR = "\x1f"
+SPACES_THEN_TAB = " \t"
+ALIGNED_NUMBERS = re.compile(r"[-\d.? ]*[\d.]  +[-\d?][-\d.? ]*\t")
 LIBSVM = "LIBSVM format"
 LIBSVM_LINE = re.compile(r"\s*[-+.\deE]+(\s+qid:\d+)?(\s+\d+:[-+.\deE]+)*\s*(#.*\s*)?")
 ARFF_ATTRIBUTE = re.compile(r"""@attribute\s+(?:'(.*?)'|"(.*?)"|([^\s{]+))\s*(.+)""", re.I)
 
 
-def open_text(binary: IO[bytes], options: ReadOptions, wanted: Sequence[str] | None) -> Source:
+def decode(binary: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
+    """The file as text."""
+    if encoding is None:
+        start = binary.read(ENCODING_BYTES)
+        binary.seek(0)
+        found = chardet.detect(start, max_bytes=ENCODING_BYTES, include_encodings=ENCODINGS)
+        encoding = found["encoding"]
+    if encoding is None:
+        raise RayscreenError("this is not text, a workbook or Parquet; if it is, give --encoding")
+    # Accents may come after the sample.
+    return io.TextIOWrapper(binary, "utf-8" if encoding == "ascii" else encoding)
+
+
+def open_text(text: io.TextIOWrapper, options: ReadOptions, wanted: Sequence[str] | None) -> Source:
     """Read a text file. `wanted` is None for a whole table, which must be within the limits."""
-    text = io.TextIOWrapper(binary, options.encoding or _encoding(binary))
+    n_lines = _fewest_rows(text) if wanted is None else 0
+    check_size(n_lines, 1)
     lines = list(islice(filter(str.strip, text), 2_000))
+    text.seek(0)
     if not lines:
         raise RayscreenError("the file is empty")
-    text.seek(0)
-    if wanted is None:
-        # Counting lines is many times faster than splitting them.
-        filled = (line for line in text if line.strip(",;\t \n"))
-        n_lines = sum(1 for _ in islice(filled, MAX_ROWS + 1_000)) - 999
-        check_size(n_lines, 1)
-        text.seek(0)
-    else:
-        n_lines = 0
     lines = [line for line in lines if not line.lstrip().startswith(("#", "%"))] or lines
     if lines[0].lstrip().lower().startswith("@relation"):
         source = _open_arff(text)
     elif all(map(LIBSVM_LINE.fullmatch, lines[:20])) and any(":" in line for line in lines[:20]):
         source = _open_libsvm(text, wanted)
     else:
-        source = _open_delimited(text, options.delimiter or _delimiter(lines), options)
+        # Nothing else shows that "size", "1,5", "2,5" is one column.
+        is_single = wanted and len(wanted) == 1 and fold(lines[0]).strip('"') == fold(wanted[0])
+        delimiter = options.delimiter or (NO_SEPARATOR if is_single else _delimiter(lines))
+        quote = "'" if re.match(r"'[^']*'[,;\t ]", lines[0]) else '"'
+        source = _open_delimited(text, delimiter, quote, options)
     check_size(n_lines, len(source.names))
     if not text.encoding.lower().startswith("utf-8"):
         return replace(source, form=f"{source.form}, {text.encoding}")
     return source
 
 
-def _encoding(binary: IO[bytes]) -> str:
-    start = binary.read(ENCODING_BYTES)
-    binary.seek(0)
-    found = chardet.detect(start, max_bytes=ENCODING_BYTES, include_encodings=ENCODINGS)
-    if found["encoding"] is None:
-        raise RayscreenError("this is not text, a workbook or Parquet; if it is, give --encoding")
-    return found["encoding"].replace("ascii", "utf-8")  # accents may come after the sample
+def _fewest_rows(text: IO[str]) -> int:
+    """A bound from counting lines, which is many times faster than splitting them."""
+    filled = (line for line in text if line.strip(",;\t \n"))
+    n_lines = sum(1 for _ in islice(filled, MAX_ROWS + OTHER_LINES + 1))
+    text.seek(0)
+    return max(0, n_lines - OTHER_LINES)
 
 
 def _delimiter(lines: list[str]) -> str:
@@ -70,30 +83,38 @@ def _delimiter(lines: list[str]) -> str:
         raise RayscreenError("this is JSON, XML or HTML; save the table as CSV")
     lengths = np.cumsum([len(line) for line in lines])
     sample = lines[: max(4, min(200, int(np.searchsorted(lengths, SAMPLE_CHARACTERS))))]
-    text = re.sub(r"(?m)\0|^ +| +$|(?<= ) +", "", "".join(sample))
+    text = re.sub(r"(?m)\0|^ +| +$|(?<= ) +| +(?=[,;])", "", "".join(sample))
     dialect = None
     with suppress(clevercsv.Error):
         dialect = clevercsv.Sniffer().sniff(text, delimiters=list(SEPARATORS))
     if dialect is None:
         raise RayscreenError("cannot tell what separates the fields; give --delimiter")
-    # Columns aligned with spaces, among which there is also a tab.
-    if dialect.delimiter == "\t" and all(re.search(r"[\d.]  +[-\d?]", s) for s in sample[1:]):
-        return " " if len(sample) > 1 else "\t"
+    aligned = sum(bool(ALIGNED_NUMBERS.match(line)) for line in sample)
+    if dialect.delimiter == "\t" and 2 * aligned > len(sample):
+        return SPACES_THEN_TAB
     return dialect.delimiter or NO_SEPARATOR
 
 
-def _open_delimited(text: Iterable[str], delimiter: str, options: ReadOptions) -> Source:
-    if delimiter == " ":
+def _open_delimited(
+    text: Iterable[str], delimiter: str, quote: str, options: ReadOptions
+) -> Source:
+    form = f"separated by {SEPARATORS.get(delimiter[0], repr(delimiter))}"
+    if delimiter == NO_SEPARATOR:
+        form = "text"
+    elif delimiter == " ":
         text = (line.replace("\t", " ").strip() for line in text)
-    form = f"separated by {SEPARATORS.get(delimiter, repr(delimiter))}"
-    form = "text" if delimiter == NO_SEPARATOR else form
-    source = find_table(form, _split_lines(text, delimiter), options)
-    return replace(source, delimiter=delimiter)
+    elif delimiter == SPACES_THEN_TAB:
+        parts = (line.partition("\t") for line in text)
+        text = ("\t".join(numbers.split()) + tab + rest for numbers, tab, rest in parts)
+    source = find_table(form, _split_lines(text, delimiter[-1], quote), options)
+    return replace(source, delimiter=delimiter[0])
 
 
-def _split_lines(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+def _split_lines(lines: Iterable[str], delimiter: str, quote: str) -> Iterator[Row]:
     # Without `strict`, a quote that is never closed would swallow the rows after it.
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True
+    )
     number = 1
     try:
         for cells in reader:
@@ -147,7 +168,7 @@ def _open_libsvm(text: IO[str], wanted: Sequence[str] | None) -> Source:
         for line in text:
             indices.update(map(int, re.findall(r"\s(\d+):", line.partition("#")[0])))
         text.seek(0)
-    first, last = min(1, *indices, 1), max(0, *indices, 0)
+    first, last = min(indices | {1}), max(indices | {0})
     check_size(0, last - first + 2)
     names = ["label", *(f"feature{index}" for index in range(first, last + 1))]
     return Source(LIBSVM, names, _libsvm_blocks(text, first, last), target="label")

@@ -68,7 +68,7 @@ class Typist:
     options: ReadOptions
     delimiter: str | None
     kinds: Mapping[str, str]  # where they are known beforehand
-    usual: Mapping[str, str] = field(default_factory=dict)  # the training file's spellings
+    usual: Mapping[str, str] = field(default_factory=dict)  # the training file's date orders
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # and its categories
     spellings: dict[str, str] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
@@ -168,7 +168,7 @@ class Typist:
             self.options.decimal if is_number else self.options.date_order,
             min(neighbours) if len(neighbours) == 1 else None,
             "point" if others and is_number and self._points_are_decimal(column.cells) else None,
-            self.usual.get(name),
+            None if is_number else self.usual.get(name),
             None if others else first,
         ]
         for spelling in clues:
@@ -197,7 +197,8 @@ class Typist:
                 raise CellError(has_unit.argmax(), advice)
         if name not in self.categories and len(counts) > 2 * MAX_CATEGORIES:
             return text.array
-        usual = _usual_spellings([*self.categories.get(name, ()), *counts.index])
+        words = sorted(counts.items(), key=lambda item: (-item[1], len(item[0].encode())))
+        usual = _usual_spellings([*self.categories.get(name, ()), *dict(words)])
         if changed := [word for word in counts.index if word != usual[word]]:
             for word in () if name in self.categories else changed:
                 if _may_be_another_code(word, usual[word], counts):
@@ -258,7 +259,7 @@ def _plain(cells: pa.Array) -> Column | None:
 def _loses_digits(column: Column) -> bool:
     """Whether long identifiers would become equal as floating-point numbers."""
     (values,) = column.readings.values()
-    if not (np.abs(values) > EXACT_INTEGERS).any() or np.isinf(values).any():
+    if not (np.abs(values) >= EXACT_INTEGERS).any() or np.isinf(values).any():
         return False
     return len(np.unique(values[~np.isnan(values)])) < pc.count_distinct(column.cells).as_py()
 
