@@ -1,0 +1,113 @@
+"""Turns the coordinator's batches into the trials of one Tune experiment, and back.
+
+A batch is handed out only when a worker has just come free. So an adaptive sampler always knows
+the latest results, and no candidate waits for a worker that is slow to start or never does.
+Workers are started by trials that hold no batch.
+"""
+
+import io
+import time
+from typing import Any
+
+from rayscreen.errors import RayscreenError
+from rayscreen.search.coordinator import Coordinator
+from rayscreen.search.engines.ray_tune.owner import OwnerHandle, serialise
+from rayscreen.search.engines.ray_tune.placement import Share, count_slots, live_nodes
+from rayscreen.search.records import BatchReport
+
+_OVERHEAD_SECONDS = 0.02  # what Tune spends on a trial
+_SURVEY_SECONDS = 1.0
+# Tune keeps every trial in memory, so a long search is cut into experiments of this many.
+_TRIALS_PER_WORKER = 500
+_MOST_FAILED_STARTS = 4  # in a row, for each worker
+
+
+class Dispatcher:
+    def __init__(
+        self, coordinator: Coordinator, owner: OwnerHandle, worker: Share, cores: int | None
+    ) -> None:
+        self.fault: Exception | None = None
+        self._coordinator = coordinator
+        self._owner = owner
+        self._worker = worker
+        self._most_workers = None if cores is None else max(cores // worker.cpus, 1)
+        self._live: dict[str, int | None] = {}  # by Tune's trial id: the batch, if it has one
+        self._free = 0  # workers whose trial has ended since the last suggestion
+        self._batches = 0
+        self._failed_starts = 0
+        self._slots = 1
+        self._surveyed = -_SURVEY_SECONDS
+
+    @property
+    def over(self) -> bool:
+        """Whether the experiment should end now."""
+        idle = all(batch is None for batch in self._live.values())
+        return self.fault is not None or self._coordinator.finished or (self._full and idle)
+
+    @property
+    def _full(self) -> bool:
+        return self._batches >= _TRIALS_PER_WORKER * self._slots
+
+    def suggest(self, trial: str) -> dict[str, Any] | None:
+        """The part of a new trial's config that is its own, if there is one to start now."""
+        self._survey()
+        free, self._free = self._free, 0
+        if self._full or self._coordinator.all_handed_out:
+            return None
+        if free and (work := self._coordinator.next_batch(self._slots, _OVERHEAD_SECONDS)):
+            self._free = free - 1
+            self._live[trial] = work[0].number
+            self._batches += 1
+            # Tune spells out a config's values in its tags, which a buffer keeps short.
+            return {"batch": io.BytesIO(serialise(work))}
+        left = self._coordinator.total - len(self._coordinator.results)
+        # Asking for more workers than fit is what makes an autoscaler add nodes.
+        if len(self._live) < min(self._most_workers or self._slots, left):
+            self._live[trial] = None
+            return {}
+        return None
+
+    def is_beaten(self, forfeit: BatchReport) -> bool:
+        """Record a racing batch as pruned if the present leader leaves it no hope."""
+        beaten = self._coordinator.is_beaten(forfeit)
+        if beaten:
+            self._coordinator.record(forfeit)
+        return beaten
+
+    def take(self, trial: str, result: dict[str, Any]) -> None:
+        """Use a worker's result, and remove from it what Tune need not keep."""
+        result.pop("forfeit", None)
+        if "fault" in result:
+            self.fault = RayscreenError(" ".join(result["fault"].split()))
+        if result.get("sources_lost"):
+            self._coordinator.store.clear()
+        if (report := result.pop("report", None)) is not None:
+            self._coordinator.record(report, report.batch if result["stored"] else None)
+
+    def ended(self, trial: str) -> None:
+        self._free += 1
+        if self._live.pop(trial) is None:
+            self._failed_starts = 0
+
+    def lost(self, trial: str, cause: str) -> None:
+        batch = self._live.pop(trial, None)
+        if batch is not None:
+            self._coordinator.give_back(batch, cause)
+            return
+        self._failed_starts += 1
+        if self._failed_starts >= _MOST_FAILED_STARTS * self._slots:
+            self.fault = RayscreenError(f"Ray's workers keep failing to start: {cause}")
+
+    def give_back_all(self, cause: str) -> None:
+        for batch in self._live.values():
+            if batch is not None:
+                self._coordinator.give_back(batch, cause)
+        self._live.clear()
+
+    def _survey(self) -> None:
+        """Notice nodes that have joined or left, and a dead owner."""
+        if time.monotonic() - self._surveyed >= _SURVEY_SECONDS:
+            self._surveyed = time.monotonic()
+            slots = count_slots(self._worker, live_nodes())
+            self._slots = max(min(slots, self._most_workers or slots), 1)
+            self._owner.replace_if_dead()

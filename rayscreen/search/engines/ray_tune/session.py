@@ -1,0 +1,229 @@
+"""The one way in which rayscreen starts or joins Ray. Importing this does not import Ray."""
+
+import importlib
+import json
+import logging
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rayscreen.errors import RayscreenError
+from rayscreen.search.cores import available_cores
+from rayscreen.search.engines.ray_tune import settings
+
+Announce = Callable[[str], None]
+
+_NAMESPACE = "rayscreen"
+_CONNECT_SECONDS = 10
+_LOOPBACK_NAMES = ("127.0.0.1", "localhost")
+# Ray replaces "127.0.0.1" by the network address, where a loopback-only cluster does not listen.
+# It leaves this spelling of the same address alone.
+_LITERAL_LOOPBACK = "[::ffff:127.0.0.1]"
+_SET_BY_RAY = ("PYTHONBREAKPOINT", "RAY_CLIENT_MODE")
+
+
+@dataclass
+class _Shared:
+    """Searches on several threads share the connection, and the last to leave closes it."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    stack: ExitStack = field(default_factory=ExitStack)
+    users: int = 0
+
+
+_shared = _Shared()
+
+
+def ray_is_running() -> bool:
+    """Whether this process is connected to Ray."""
+    ray = sys.modules.get("ray")
+    return ray is not None and ray.is_initialized()
+
+
+def session_is_ours() -> bool:
+    """Whether `ray_session` made the present connection, as opposed to the user."""
+    return sys.modules["ray"].get_runtime_context().namespace == _NAMESPACE
+
+
+@contextmanager
+def ray_session(
+    address: str | None = None, workers: int | None = None, announce: Announce = print
+) -> Iterator[None]:
+    """Be connected to Ray inside the block, and leave things as they were after it.
+
+    A connection that exists is used and left open. Otherwise this joins the cluster at `address`
+    (or RAY_ADDRESS, which `ray job submit` sets). With neither it starts a cluster of at most
+    `workers` cores that listens on loopback only, wants a token and contacts nothing outside.
+    """
+    with _shared.lock:
+        if ray_is_running():
+            _check_same_cluster(address)
+        else:
+            _shared.stack = _open(address or os.environ.get("RAY_ADDRESS"), workers, announce)
+        _shared.users += 1
+    try:
+        yield
+    finally:
+        with _shared.lock:
+            _shared.users -= 1
+            if not _shared.users:
+                _shared.stack.close()
+
+
+def _open(address: str | None, workers: int | None, announce: Announce) -> ExitStack:
+    with ExitStack() as stack:
+        stack.enter_context(settings.preserved(*_SET_BY_RAY))
+        if address and address != "local":
+            _join(stack, address, announce)
+        else:
+            _start_local(stack, workers, announce)
+        return stack.pop_all()
+
+
+@contextmanager
+def quiet_ray() -> Iterator[None]:
+    """Silence Ray's loggers. It resets their levels as it loads, so this filters their handlers."""
+    _import_ray()
+    with ExitStack() as stack:
+        for handler in logging.getLogger("ray").handlers:
+            silence = logging.Filter("no such logger")
+            handler.addFilter(silence)
+            stack.callback(handler.removeFilter, silence)
+        yield
+
+
+@contextmanager
+def signals_kept() -> Iterator[None]:
+    """Undo the signal handlers that `ray.init` and Tune install."""
+    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGUSR1")]
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(number, handler)
+
+
+def _import_ray() -> Any:
+    with settings.environment(settings.IMPORT_SETTINGS):
+        return importlib.import_module("ray")
+
+
+def _start_local(stack: ExitStack, workers: int | None, announce: Announce) -> None:
+    cores = available_cores()
+    head = stack.enter_context(_head_process(min(workers or cores, cores)))
+    stack.enter_context(quiet_ray())
+    _prepare_driver(announce)
+    assert head.stdout is not None
+    started = json.loads(head.stdout.readline() or '{"error": "its head process died"}')
+    if "error" in started:
+        cause = started["error"].strip().splitlines()[0]
+        raise RayscreenError(f"Ray did not start ({cause}); the local engine does not need it")
+    _connect(stack, started["address"], {"env_vars": settings.worker_home()})
+    if started["dashboard"]:
+        announce(f"Ray dashboard: http://{started['dashboard']} ({_how_to_get_in()})")
+
+
+def _prepare_driver(announce: Announce) -> None:
+    """Seconds of work that every search needs, done while the head starts."""
+    from rayscreen.models.warmup import compile_solver
+
+    importlib.import_module("rayscreen.search.engines.ray_tune.experiments")
+    compile_solver(announce)
+
+
+@contextmanager
+def _head_process(cpus: int) -> Iterator["subprocess.Popen[str]"]:
+    folder = settings.make_private_folder()
+    try:
+        head = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("head.py"), str(cpus), folder],
+            env=os.environ | settings.local_cluster_settings(folder),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # Ctrl-C must reach the driver only.
+        )
+        try:
+            yield head
+        finally:
+            head.communicate("stop\n")
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _how_to_get_in() -> str:
+    if os.environ.get("RAY_AUTH_MODE", "token").lower() != "token":
+        return "open to every user of this machine, as RAY_AUTH_MODE turns the token off"
+    return f"log in with the token in {settings.ensure_token() or '$RAY_AUTH_TOKEN'}"
+
+
+def _join(stack: ExitStack, address: str, announce: Announce) -> None:
+    if address != "auto":
+        try:
+            # Ray would try for minutes before it gave up.
+            socket.create_connection(_host_and_port(address), _CONNECT_SECONDS).close()
+        except OSError as error:
+            raise RayscreenError(f"no Ray cluster answers at {address}: {error}") from error
+    stack.enter_context(quiet_ray())
+    dashboard = _connect(stack, address, None)
+    where = f"; dashboard: http://{dashboard} (log in with its token)" if dashboard else ""
+    announce(f"Joined the Ray cluster at {address}{where}")
+
+
+def _connect(stack: ExitStack, address: str, runtime_env: dict[str, Any] | None) -> str | None:
+    """Connect until `stack` closes, and return the dashboard's address."""
+    ray = _import_ray()
+    host, _, port = address.rpartition(":")
+    target = f"{_LITERAL_LOOPBACK}:{port}" if host in _LOOPBACK_NAMES else address
+    stack.callback(ray.shutdown)
+    try:
+        with signals_kept():
+            context = ray.init(
+                target, namespace=_NAMESPACE, runtime_env=runtime_env, log_to_driver=False
+            )
+    except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise RayscreenError(
+            f"cannot join the Ray cluster at {address} (run this on one of its nodes, with its "
+            f"token): {cause}"
+        ) from error
+    return context.dashboard_url
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
+        raise RayscreenError(
+            f"the Ray address must be 'auto' or HOST:PORT as `ray start` prints it, not "
+            f"{address!r}; from outside the cluster, use `ray job submit`"
+        )
+    return host.strip("[]"), int(port)
+
+
+def _check_same_cluster(address: str | None) -> None:
+    if address in (None, "auto", "local"):
+        return
+    present = sys.modules["ray"].get_runtime_context().gcs_address
+    (host, port), (present_host, present_port) = map(_host_and_port, (address, present))
+    same_host = host in _LOOPBACK_NAMES or bool(_resolve(host) & _resolve(present_host))
+    if port != present_port or not same_host:
+        raise RayscreenError(
+            f"this process is connected to the Ray cluster at {present}, so it cannot use the one "
+            f"at {address}; call ray.shutdown() first"
+        )
+
+
+def _resolve(host: str) -> set[object]:
+    return {entry[4][0] for entry in socket.getaddrinfo(host, None)}

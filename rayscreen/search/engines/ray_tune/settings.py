@@ -1,0 +1,102 @@
+"""The environment under which Ray stays on this machine and asks for a token.
+
+By default a Ray head listens on the network, asks cloud metadata addresses where it runs and posts
+a usage report. Nothing here imports Ray, which reads some of these variables on import.
+"""
+
+import atexit
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+# Ray's longest socket path adds 85 bytes to the temp folder, and macOS allows 103 in all.
+_LONGEST_TEMP_FOLDER = 18
+
+# Despite its name, the first keeps Ray on loopback on every system. Under `uv run`, the second
+# stops Ray from uploading the working folder and rebuilding the environment.
+IMPORT_SETTINGS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables, and put back what was there."""
+    with preserved(*variables):
+        os.environ.update(variables)
+        yield
+
+
+@contextmanager
+def preserved(*names: str) -> Iterator[None]:
+    """Undo whatever the block does to these environment variables."""
+    before = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def make_private_folder() -> Path:
+    """A new folder that only this user can enter, with a path short enough for Ray's sockets."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    if os.name == "posix" and len(os.fsencode(parent)) > _LONGEST_TEMP_FOLDER:
+        parent = "/tmp"
+    return Path(tempfile.mkdtemp(prefix="rs-", dir=parent))
+
+
+def local_cluster_settings(folder: Path) -> dict[str, str]:
+    """Variables for the processes of a loopback-only cluster that keeps its files in `folder`."""
+    # No setting turns the metadata requests off, but Ray skips them when it finds this file in
+    # the home folder. So Ray's own processes get a private home.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    token = ensure_token()
+    return {
+        **IMPORT_SETTINGS,
+        **({"RAY_AUTH_TOKEN_PATH": str(token)} if token else {}),
+        "HOME": str(folder),
+        "USERPROFILE": str(folder),
+        # Without the real home, Python would not find the user's site-packages by itself.
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+        "RAY_TMPDIR": str(folder),
+        "RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token"),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        # Tune's actors have their own runtime environment, so they never use prestarted workers.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
+
+
+def worker_home() -> dict[str, str]:
+    """Variables that give workers the real home back, with its credentials and numba's cache."""
+    return dict.fromkeys(("HOME", "USERPROFILE"), str(Path.home()))
+
+
+def ensure_token() -> Path | None:
+    """The file with the token that Ray will use, or None if it is in RAY_AUTH_TOKEN.
+
+    A user without a token gets one outside their home. Ray keeps the first token that it reads for
+    as long as the process lives, so the file and RAY_AUTH_TOKEN_PATH stay that long too: a later
+    `ray.init()` would otherwise start a cluster that refuses its own driver.
+    """
+    if os.environ.get("RAY_AUTH_TOKEN"):
+        return None
+    if named := os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        return Path(named).absolute()
+    usual = Path.home() / ".ray" / "auth_token"
+    if usual.is_file():
+        return usual
+    folder = make_private_folder()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    token = folder / "token"
+    token.write_text(secrets.token_hex(32))
+    os.environ["RAY_AUTH_TOKEN_PATH"] = str(token)
+    return token

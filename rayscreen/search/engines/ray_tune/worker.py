@@ -1,0 +1,112 @@
+"""What a Ray worker does with a batch: fetch its sources, run it, publish and log."""
+
+import os
+import pickle
+import platform
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import ray
+from filelock import FileLock
+
+from rayscreen.models.warmup import compile_solver
+from rayscreen.search.cores import blas_threads
+from rayscreen.search.records import Params, Solutions, TrialResult
+from rayscreen.search.trial import TrialRunner
+
+_STORE_SECONDS = 5.0  # Beyond this, solving from cold is quicker than waiting.
+
+
+class Worker:
+    def __init__(self, config: dict[str, Any], objective: bytes, session: Path, code: Path) -> None:
+        self._search = config["search"]
+        self._owner: Any = None
+        self._objective = pickle.loads(objective)
+        node = ray.get_runtime_context().get_node_id()
+        name = f"{platform.node()}:{node[:8]}:{os.getpid()}"
+        self._runner = TrialRunner(self._objective, name)
+        # A user's own session may copy workers' output to the terminal, but not other log files.
+        own_file = session / "logs" / f"{self._search}-{os.getpid()}.log"
+        self._log = sys.stdout if config["log_to_stdout"] else own_file.open("a", encoding="utf-8")
+        if node != config["driver_node"]:
+            _compile_once_per_node(code, self._say)
+        compile_solver(self._say)
+
+    def run(self, config: dict[str, Any], news: dict[str, Any], cancel: Event) -> dict[str, Any]:
+        """Run the batch in `config`. In a race, `news` holds what giving up now would report."""
+        batch, sources = pickle.loads(config["batch"].getvalue())
+        first, more = batch.tasks[0].candidate, len(batch.tasks) - 1
+        self._say(
+            f"solving trial {first.number} ({_describe(first.params)})"
+            + (f" and {more} more" if more else "")
+        )
+        solutions = self._fetch(sources)
+        run = self._runner.start(batch, solutions, cancel)
+        with blas_threads(config["cpus"]):
+            while not run.done:
+                run.step(config["cpus"])
+                if batch.race and not run.done:
+                    news["forfeit"] = run.forfeit()
+        if cancel.is_set():
+            self._say(f"stopped trial {first.number}" + (f" and {more} more" if more else ""))
+            return {}
+        report = run.report()
+        self._say("\n".join(map(self._line, report.results)))
+        stored = self._publish(batch.number, run.solutions())
+        return {"report": report, "stored": stored, "sources_lost": len(solutions) < len(sources)}
+
+    def _fetch(self, batches: list[int]) -> list[Solutions]:
+        if not batches:
+            return []
+        try:
+            parcels = ray.get(self._ask("find", batches), timeout=_STORE_SECONDS)
+        except (ray.exceptions.RayError, ValueError):
+            return []
+        # Unpickling gives writable arrays, as numba would compile again for read-only ones.
+        return [pickle.loads(parcel) for parcel in parcels]
+
+    def _publish(self, batch: int, solutions: Solutions) -> bool:
+        try:
+            self._ask("keep", batch, pickle.dumps(solutions, pickle.HIGHEST_PROTOCOL))
+        except (ray.exceptions.RayError, ValueError):
+            return False
+        return True
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        """Call the solutions' owner. After a failure it is looked up anew: it may be replaced."""
+        owner, self._owner = self._owner or ray.get_actor(self._search), None
+        answer = ray.get(getattr(owner, method).remote(*arguments), timeout=_STORE_SECONDS)
+        self._owner = owner
+        return answer
+
+    def _line(self, result: TrialResult) -> str:
+        line = f"trial {result.number} {result.status} in {result.seconds:.3g} s"
+        if result.status == "ok":
+            line += f", score {self._objective.shown(result.score):.6g}"
+        if result.source_trial is not None:
+            line += (
+                f", from trial {result.source_trial} ({result.screened_proved:.0%} proved,"
+                f" {result.screened_set_aside:.0%} set aside)"
+            )
+        return f"{line}: {_describe(result.params)} {result.error}".rstrip()
+
+    def _say(self, text: str) -> None:
+        print(text, file=self._log, flush=True)
+
+
+def _describe(params: Params) -> str:
+    shown = (f"{value:.4g}" if isinstance(value, float) else value for value in params.values())
+    text = ", ".join(f"{name}={value}" for name, value in zip(params, shown, strict=True))
+    return " ".join(text.split())
+
+
+def _compile_once_per_node(folder: Path, say: Callable[[str], None]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    compiled = folder / "compiled"
+    with FileLock(folder / "compile.lock"):
+        if not compiled.exists():
+            compile_solver(say)
+            compiled.touch()
