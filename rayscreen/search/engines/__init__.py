@@ -1,0 +1,1 @@
+"""Where trials run. An engine is `run(coordinator, objective, settings, announce)`."""

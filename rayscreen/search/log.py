@@ -1,0 +1,172 @@
+"""A search's files: what it is run on, the log that a resume replays, and the table of trials."""
+
+import csv
+import io
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rayscreen.deploy.atomic import write_atomically
+from rayscreen.errors import RayscreenError
+from rayscreen.search.cells import safe_cell
+from rayscreen.search.objective import Objective
+from rayscreen.search.records import TrialResult
+from rayscreen.search.space import Space
+from rayscreen.search.space.identity import describe_value
+
+HEADER, LOG, TABLE, LOCK = "search.json", "trials.jsonl", "trials.csv", ".lock"
+FORMAT = 1
+
+_SYNC_SECONDS = 1.0  # what a power cut can lose; a killed process loses nothing that was written
+_COLUMNS = (
+    "seconds",
+    "status",
+    "source_trial",
+    "screened_proved",
+    "screened_set_aside",
+    "finished_at",
+    "worker",
+    "error",
+)
+
+
+@contextmanager
+def lock_folder(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Make the folder and keep other searches out. Re-entrant, and freed if the process dies."""
+    path = Path(folder).resolve()
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(path / LOCK, is_singleton=True).acquire(blocking=False)
+    except Timeout:
+        raise RayscreenError(f"another search is writing to {os.fspath(folder)}") from None
+    with held:
+        yield
+
+
+class TrialLog:
+    """The log is the record, a JSON line for each trial. The table is made from it for people."""
+
+    def __init__(self, folder: str | os.PathLike[str], objective: Objective, space: Space) -> None:
+        self._folder = Path(folder)
+        self._objective = objective
+        self._space = space
+        self._names = space.names
+        self._synced = time.monotonic()
+
+    def check(self, identity: dict[str, str], resume: bool) -> int | None:
+        """Refuse to overwrite trials, or to add others to them. Returns their search's seed."""
+        if not self._whole_lines():
+            if self._has_foreign_table():
+                raise RayscreenError(
+                    f"{self._folder} has a {TABLE} but no {LOG} to resume from: use another folder"
+                )
+            return None
+        if not resume:
+            raise RayscreenError(
+                f"{self._folder} holds an earlier search: resume it, or use another folder"
+            )
+        earlier, seed = self._read_header()
+        if changed := [name for name in identity if earlier.get(name) != identity[name]]:
+            raise RayscreenError(
+                f"cannot resume the search in {self._folder}, as this changed: {', '.join(changed)}"
+            )
+        return seed
+
+    def read(self) -> list[TrialResult]:
+        """The finished trials in the order in which they finished."""
+        results = []
+        for number, line in enumerate(self._whole_lines().splitlines(), 1):
+            try:
+                fields = json.loads(line)
+                params = self._space.params_of(fields.pop("params"))
+                results.append(_checked(TrialResult(params=params, **fields)))
+            except (ValueError, TypeError, KeyError, AttributeError) as error:
+                raise RayscreenError(
+                    f"line {number} of {self._folder / LOG} is damaged: delete that line, and a "
+                    "resume runs its trial again"
+                ) from error
+        return results
+
+    def begin(self, header: dict[str, Any], earlier: Iterable[TrialResult]) -> None:
+        """Write the header, cut a half-written line off the log, and bring the table into line."""
+        text = json.dumps({"format": FORMAT, **header}, indent=2)
+        write_atomically(self._folder / HEADER, text.encode())
+        size = len(self._whole_lines())
+        with (self._folder / LOG).open("ab") as file:
+            file.truncate(size)
+        names = ["trial", *(f"param_{name}" for name in self._names), "score", *_COLUMNS]
+        write_atomically(self._folder / TABLE, _as_csv([names, *map(self._row, earlier)]))
+
+    def append(self, results: tuple[TrialResult, ...]) -> None:
+        records = ({**vars(r), "params": self._space.key(r.params)} for r in results)
+        lines = "".join(json.dumps(record) + "\n" for record in records)
+        sync = time.monotonic() - self._synced > _SYNC_SECONDS
+        _append(self._folder / LOG, lines.encode(), sync)
+        _append(self._folder / TABLE, _as_csv(map(self._row, results)), sync=False)
+        if sync:
+            self._synced = time.monotonic()
+
+    def _row(self, result: TrialResult) -> list[Any]:
+        params = result.params
+        return [
+            result.number,
+            *(_as_cell(params[name]) if name in params else "" for name in self._names),
+            self._objective.shown(result.score) if result.status == "ok" else "",
+            *(getattr(result, name) for name in _COLUMNS),
+        ]
+
+    def _whole_lines(self) -> bytes:
+        path = self._folder / LOG
+        content = path.read_bytes() if path.is_file() else b""
+        return content[: content.rfind(b"\n") + 1]
+
+    def _has_foreign_table(self) -> bool:
+        return (self._folder / TABLE).exists() and not (self._folder / LOG).exists()
+
+    def _read_header(self) -> tuple[dict[str, str], int]:
+        path = self._folder / HEADER
+        try:
+            header = json.loads(path.read_bytes())
+            found, identity, seed = header["format"], dict(header["identity"]), int(header["seed"])
+        except (FileNotFoundError, ValueError, TypeError, KeyError) as error:
+            raise RayscreenError(f"cannot resume, as {path} is missing or damaged") from error
+        if found != FORMAT:
+            raise RayscreenError(f"{path} has format {found}; this rayscreen reads {FORMAT}")
+        return identity, seed
+
+
+def _checked(result: TrialResult) -> TrialResult:
+    numbers = (result.score, result.seconds, result.finished_at)
+    if not isinstance(result.number, int) or not all(isinstance(n, int | float) for n in numbers):
+        raise TypeError("a number is expected")
+    return result
+
+
+def _as_cell(value: Any) -> Any:
+    return "None" if value is None else describe_value(value)
+
+
+def _as_csv(rows: Iterable[list[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(safe_cell, row) for row in rows)
+    return text.getvalue().encode(errors="replace")
+
+
+def _append(path: Path, content: bytes, sync: bool) -> None:
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+    except OSError as error:
+        raise RayscreenError(
+            f"cannot write {path}: {error.strerror}. Mend that and resume: the trials written so "
+            "far are kept"
+        ) from error

@@ -1,0 +1,129 @@
+"""What passes between the caller, the coordinator and the workers. Greater scores are better."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from rayscreen.qp.problem import Start
+    from rayscreen.search.setups import Setup
+
+Params = dict[str, Any]
+Status = Literal["ok", "failed", "timed_out", "unconverged", "pruned"]
+StopReason = Literal["finished", "time_budget", "interrupt", "error"]
+# By trial number and then by fold; a fold without a solution holds ().
+Solutions = dict[int, list[tuple["Start", ...]]]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One point of the space. Numbers count from 0 in the sampler's order."""
+
+    number: int
+    params: Params
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """One candidate on all folds. `score` is NaN unless `status` is "ok".
+
+    `test_scores` and `train_scores` hold, by scorer name, a value for each fold: NaN where there
+    is none. `means` holds each scorer's mean over the folds, or its pooled score.
+    """
+
+    number: int
+    params: Params
+    status: Status
+    score: float = math.nan
+    means: dict[str, float] = field(default_factory=dict)
+    test_scores: dict[str, list[float]] = field(default_factory=dict)
+    train_scores: dict[str, list[float]] = field(default_factory=dict)
+    fit_times: list[float] = field(default_factory=list)
+    score_times: list[float] = field(default_factory=list)
+    source_trial: int | None = None
+    screened_proved: float = 0.0
+    screened_set_aside: float = 0.0
+    error: str = ""
+    worker: str = ""
+    finished_at: float = 0.0  # seconds into the search, counting its earlier sittings
+
+    @property
+    def seconds(self) -> float:
+        """Time spent on all folds together."""
+        return sum(self.fit_times) + sum(self.score_times)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A candidate, ready to run."""
+
+    candidate: Candidate
+    setup: "Setup"
+    source: int | None  # the trial to start from: earlier in the batch, or in the store
+    path_end: float | None  # the largest C to come with all else equal
+    fault: Exception | None = None  # why its parameters cannot be used
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Candidates that one worker takes together, in the order in which to solve them."""
+
+    number: int
+    tasks: tuple[Task, ...]
+    trial_time_limit: float
+    seconds_left: float = math.inf  # of the search's time budget
+    race: bool = False
+    leader: tuple[float, ...] = ()  # the best trial's score on each fold
+
+
+@dataclass(frozen=True)
+class BatchReport:
+    """A batch's finished trials. One that was cut short is left out, to be run again."""
+
+    batch: int
+    results: tuple[TrialResult, ...]
+    solution_bytes: int = 0
+    exception: Exception | None = None  # the first, if the objective asks for errors to be raised
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    """How to search. None picks the default: every core, no budget, a limit scaled to the data."""
+
+    sampler: Any = "auto"
+    n_trials: int | None = None
+    seed: int | None = None
+    engine: str = "local"
+    workers: int | None = None
+    address: str | None = None
+    time_budget: float | None = None
+    trial_time_limit: float | None = None
+    race: bool = False
+    folder: str | os.PathLike[str] | None = None
+    resume: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The state of a search: given once at the start, then after every batch."""
+
+    done: int
+    total: int
+    elapsed: float
+    seconds_left: float | None  # an estimate; None until a trial has finished in this sitting
+    leaders: tuple[TrialResult, ...]  # the best few, best first
+    latest: tuple[TrialResult, ...]
+    store_bytes: int
+    store_hit_rate: float
+
+
+@dataclass(frozen=True)
+class SearchOutcome:
+    """Every finished trial in order of number, the best, and why the search ended."""
+
+    results: tuple[TrialResult, ...]
+    best: TrialResult
+    stopped_by: StopReason
+    seconds: float
+    sampler: str

@@ -1,0 +1,69 @@
+"""Trials as the `cv_results_` of GridSearchCV."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rayscreen.qp.problem import Array
+from rayscreen.search.records import TrialResult
+
+
+def cv_results(
+    trials: Sequence[TrialResult], n_folds: int, error_score: float, train_scores: bool
+) -> dict[str, Any]:
+    """GridSearchCV's keys in its order, then ours. Only an "ok" trial can rank above another."""
+    results: dict[str, Any] = {}
+    no_times = [0.0] * n_folds
+    _summarise(results, "fit_time", np.array([t.fit_times or no_times for t in trials]))
+    _summarise(results, "score_time", np.array([t.score_times or no_times for t in trials]))
+    for name in dict.fromkeys(name for trial in trials for name in trial.params):
+        results[f"param_{name}"] = _masked([trial.params for trial in trials], name)
+    results["params"] = [trial.params for trial in trials]
+    ok = np.array([trial.status == "ok" for trial in trials])
+    failed = np.array([trial.status == "failed" for trial in trials])
+    erred = np.array([bool(trial.error) for trial in trials]) & (ok | failed)
+    unscored = [math.nan] * n_folds
+
+    def add(key: str, rows: list[list[float]]) -> None:
+        scores = np.array(rows)
+        scores[erred[:, None] & np.isnan(scores)] = error_score
+        results.update({f"split{fold}_{key}": scores[:, fold] for fold in range(n_folds)})
+        # An inexact or unfinished trial has no mean, so that no `refit` callable can pick it.
+        _summarise(results, key, np.where((ok | failed)[:, None], scores, math.nan))
+
+    for name in dict.fromkeys(name for trial in trials for name in trial.means):
+        add(f"test_{name}", [trial.test_scores.get(name, unscored) for trial in trials])
+        means = np.array([trial.means.get(name, math.nan) for trial in trials])
+        known = ok & ~np.isnan(means)  # a pooled score is not the mean of the folds'
+        results[f"mean_test_{name}"][known] = means[known]
+        results[f"rank_test_{name}"] = _ranks(np.where(ok, means, math.nan))
+        if train_scores:
+            add(f"train_{name}", [trial.train_scores.get(name, unscored) for trial in trials])
+    results["status"] = np.array([trial.status for trial in trials], dtype=object)
+    sources = [-1 if trial.source_trial is None else trial.source_trial for trial in trials]
+    results["source_trial"] = np.ma.masked_equal(sources, -1)
+    results["screened_proved"] = np.array([trial.screened_proved for trial in trials])
+    results["screened_set_aside"] = np.array([trial.screened_set_aside for trial in trials])
+    return results
+
+
+def _summarise(results: dict[str, Any], key: str, values: Array) -> None:
+    with np.errstate(invalid="ignore"):
+        results[f"mean_{key}"], results[f"std_{key}"] = values.mean(axis=1), values.std(axis=1)
+
+
+def _ranks(means: Array) -> Array:
+    """Ties share the better rank, and NaN comes last."""
+    losses = -np.where(np.isnan(means), -math.inf, means)
+    return (np.searchsorted(np.sort(losses), losses) + 1).astype(np.int32)
+
+
+def _masked(candidates: list[dict[str, Any]], name: str) -> Array:
+    values = [params[name] for params in candidates if name in params]
+    numeric = all(isinstance(value, int | float | np.number | np.bool_) for value in values)
+    column = np.empty(len(candidates), np.array(values).dtype if numeric else object)
+    for index, params in enumerate(candidates):
+        column[index] = params.get(name, 0 if numeric else None)
+    return np.ma.MaskedArray(column, mask=[name not in params for params in candidates])

@@ -1,0 +1,158 @@
+"""Scoring a fitted candidate: by formula where there is one, else by calling the scorer."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from sklearn import get_config
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.metrics import check_scoring, get_scorer_names
+from sklearn.utils.metadata_routing import get_routing_for_object
+
+from rayscreen.errors import RayscreenError
+from rayscreen.qp.problem import Array
+from rayscreen.search import formulas
+
+SINGLE = "score"  # scikit-learn's name for the only scorer
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The rows that a score is taken on, as the user gave them."""
+
+    X: Any
+    y: Any
+    truth: Array  # y as a vector
+    params: dict[str, Any] = field(default_factory=dict)  # for the scorers, cut to these rows
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    call: Callable[..., Any]
+    formula: formulas.Formula | None
+    takes: frozenset[str]  # the names in Rows.params that it is given
+
+
+class Scoring:
+    """Whatever GridSearchCV takes as `scoring`. `primary` names the score that steers a search."""
+
+    def __init__(self, estimator: Any, scoring: Any, primary: str | None, params: set[str]) -> None:
+        self.several = isinstance(scoring, list | tuple | set | Mapping)
+        specs = _by_name(scoring) if self.several else {SINGLE: scoring}
+        self._scorers = {
+            name: _make_scorer(estimator, spec, params) for name, spec in specs.items()
+        }
+        self._primary = primary
+        self.metric = _metric_name(estimator, specs[self.primary(specs)])
+        self.needs_estimator = any(scorer.formula is None for scorer in self._scorers.values())
+        self.needs_predictions = any(scorer.formula for scorer in self._scorers.values())
+
+    @property
+    def scorers(self) -> dict[str, Callable[..., Any]]:
+        return {name: scorer.call for name, scorer in self._scorers.items()}
+
+    def ignoring(self, param: str) -> list[str]:
+        """The scorers that cannot be given `param`."""
+        return [name for name, scorer in self._scorers.items() if param not in scorer.takes]
+
+    def primary(self, names: Mapping[str, Any]) -> str:
+        """Which of `names` steers. A callable's names are known only from what it returns."""
+        return self._primary if self._primary in names else next(iter(names))
+
+    def score(
+        self, rows: Rows, predicted: Any, fitted: Any
+    ) -> tuple[dict[str, float], list[Exception]]:
+        """The scores by name, and the errors of scorers that gave none.
+
+        `predicted` is used only if `needs_predictions`, and `fitted` only if `needs_estimator`.
+        """
+        scores: dict[str, float] = {}
+        errors = []
+        for name, scorer in self._scorers.items():
+            try:
+                if scorer.formula is not None:
+                    weights = rows.params["sample_weight"] if scorer.takes else None
+                    scores[name] = scorer.formula(rows.truth, predicted, weights)
+                else:
+                    params = {key: rows.params[key] for key in scorer.takes}
+                    scores |= _as_scores(name, scorer.call(fitted, rows.X, rows.y, **params))
+            except Exception as error:
+                errors.append(error)
+                if self.several:
+                    scores[name] = math.nan
+        return scores, errors
+
+
+class Answers(BaseEstimator):
+    """Stands in for a fitted estimator, so that any scorer can judge pooled predictions."""
+
+    def __init__(self, estimator: Any, predicted: Array, decisions: Any, classes: Any) -> None:
+        self.estimator = estimator
+        self.predicted = predicted
+        self.decisions = decisions
+        self.classes = classes
+
+    @property
+    def classes_(self) -> Any:
+        return self.classes
+
+    def predict(self, X: Any) -> Array:
+        return self.predicted
+
+    def decision_function(self, X: Any) -> Any:
+        return self.decisions
+
+    def __sklearn_tags__(self) -> Any:
+        return self.estimator.__sklearn_tags__()
+
+
+def _by_name(scoring: Any) -> dict[str, Any]:
+    names = list(scoring)
+    if not names or not all(isinstance(name, str) for name in names) or len({*names}) < len(names):
+        raise RayscreenError(
+            "Several scorers are given as a list of different names or as a dict from names to "
+            f"scorers, not as {scoring!r}."
+        )
+    return dict(scoring) if isinstance(scoring, Mapping) else {name: name for name in names}
+
+
+def _metric_name(estimator: Any, spec: Any) -> str:
+    if spec is None:
+        return "accuracy" if is_classifier(estimator) else "r2"
+    return spec if isinstance(spec, str) else SINGLE
+
+
+def _make_scorer(estimator: Any, spec: Any, params: set[str]) -> _Scorer:
+    if isinstance(spec, str) and spec not in get_scorer_names():
+        raise RayscreenError(
+            f"Unknown scoring {spec!r}. sklearn.metrics.get_scorer_names() lists the choices."
+        )
+    call = check_scoring(estimator, spec)
+    known = formulas.CLASSIFICATION if is_classifier(estimator) else formulas.REGRESSION
+    takes = frozenset(_accepted(call, params))
+    formula = known.get(_metric_name(estimator, spec)) if takes <= {"sample_weight"} else None
+    return _Scorer(call, formula, takes)
+
+
+def _accepted(scorer: Any, params: set[str]) -> set[str]:
+    if not params:
+        return params
+    if get_config()["enable_metadata_routing"]:
+        return get_routing_for_object(scorer).consumes("score", params)
+    if hasattr(scorer, "get_metadata_routing"):
+        # One of scikit-learn's: its requests name the arguments of the metric inside it.
+        requests = getattr(scorer.get_metadata_routing(), "score", None)
+        return params if requests is None else params & requests.requests.keys()
+    return params & inspect.signature(scorer).parameters.keys()
+
+
+def _as_scores(name: str, value: Any) -> dict[str, float]:
+    scores = value if isinstance(value, dict) else {name: value}
+    for score in scores.values():
+        if not isinstance(score, numbers.Real | np.ndarray) or np.size(score) != 1:
+            raise RayscreenError(f"A scorer must return a number, not {score!r}.")
+    return {key: float(np.asarray(score).item()) for key, score in scores.items()}

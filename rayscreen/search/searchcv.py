@@ -1,0 +1,282 @@
+"""SearchCV: GridSearchCV's interface on our solver, samplers and engines."""
+
+import math
+import signal
+import sys
+import time
+import warnings
+from collections import Counter
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, Self
+
+from joblib import effective_n_jobs
+from sklearn import get_config
+from sklearn.base import is_classifier
+from sklearn.exceptions import FitFailedWarning
+from sklearn.model_selection import GridSearchCV, check_cv
+from sklearn.utils import check_random_state, indexable
+from sklearn.utils.metadata_routing import process_routing
+from sklearn.utils.validation import check_is_fitted
+
+from rayscreen.errors import RayscreenError
+from rayscreen.models.registry import MODELS, from_sklearn
+from rayscreen.search import wrappers
+from rayscreen.search.engines.ray_tune.session import ray_is_running
+from rayscreen.search.objective import Objective
+from rayscreen.search.records import Params, Progress, SearchOutcome, SearchSettings
+from rayscreen.search.results import cv_results
+from rayscreen.search.run import run_search
+from rayscreen.search.scoring import SINGLE
+from rayscreen.search.space import Space, make_space
+from rayscreen.search.study import to_study
+
+if TYPE_CHECKING:
+    from optuna import Study
+
+
+class SearchCV(GridSearchCV):
+    """A hyperparameter search for support vector models. See docs/scikit-learn.md.
+
+    `estimator` is one of ours, or scikit-learn's SVR or SVC: bare, last in a Pipeline, or inside
+    a TransformedTargetRegressor. `space` is a `param_grid`, `param_distributions`, a YAML file or
+    the name of a packaged space. Everything after `fit` works as in GridSearchCV.
+    """
+
+    def __init__(
+        self,
+        estimator: Any,
+        space: Any = None,
+        sampler: Any = "auto",
+        n_trials: int | None = None,
+        cv: Any = 5,
+        scoring: Any = None,
+        engine: str = "auto",
+        n_jobs: int | None = -1,
+        refit: Any = True,
+        random_state: Any = None,
+        *,
+        race: bool = False,
+        time_budget: float | None = None,
+        trial_time_limit: float | None = None,
+        address: str | None = None,
+        folder: Any = None,
+        resume: bool = False,
+        error_score: float | str = math.nan,
+        return_train_score: bool = False,
+        verbose: int = 0,
+        pre_dispatch: int | str = "2*n_jobs",
+        param_grid: Any = None,
+        param_distributions: Any = None,
+        n_iter: int | None = None,
+    ) -> None:
+        self.estimator = estimator
+        self.space = space
+        self.sampler = sampler
+        self.n_trials = n_trials
+        self.cv = cv
+        self.scoring = scoring
+        self.engine = engine
+        self.n_jobs = n_jobs
+        self.refit = refit
+        self.random_state = random_state
+        self.race = race
+        self.time_budget = time_budget
+        self.trial_time_limit = trial_time_limit
+        self.address = address
+        self.folder = folder
+        self.resume = resume
+        self.error_score = error_score
+        self.return_train_score = return_train_score
+        self.verbose = verbose
+        self.pre_dispatch = pre_dispatch
+        self.param_grid = param_grid
+        self.param_distributions = param_distributions
+        self.n_iter = n_iter
+
+    def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
+        """Search, then refit the winner. `params` may hold `groups` and `sample_weight`."""
+        self._check_arguments()
+        for name in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, name)
+        objective, settings = self._objective(X, y, params), self._settings()
+        if objective.scoring.several:
+            self._check_refit_name(list(objective.scoring.scorers))
+        space = self._space(objective)
+        on_progress = _Printer(objective, self.verbose) if self.verbose else None
+        outcome = run_search(objective, space, settings, on_progress, _announce, (signal.SIGINT,))
+        self._keep_results(objective, outcome)
+        if outcome.stopped_by == "interrupt":
+            # The results stay on the object, but a loop around the search must stop as well.
+            raise KeyboardInterrupt
+        if self.refit:
+            self._refit(objective, settings.workers)
+        return self
+
+    def to_study(self, storage: Any = None, name: str = "rayscreen") -> "Study":
+        """The trials as an Optuna study, for its plots and its dashboard."""
+        check_is_fitted(self)
+        return to_study(self.trials_, storage=storage, name=name)
+
+    def _check_arguments(self) -> None:
+        for names in (("space", "param_grid", "param_distributions"), ("n_trials", "n_iter")):
+            if len(given := [name for name in names if getattr(self, name) is not None]) > 1:
+                raise RayscreenError(f"give only one of {' and '.join(given)}")
+        if self.error_score != "raise" and not isinstance(self.error_score, Real):
+            raise RayscreenError(f"error_score is a number or 'raise', not {self.error_score!r}")
+        if self.n_jobs is not None and (not isinstance(self.n_jobs, Integral) or self.n_jobs == 0):
+            raise RayscreenError(f"n_jobs is a whole number other than 0, not {self.n_jobs!r}")
+
+    def _check_refit_name(self, names: list[str]) -> None:
+        if self.refit and not callable(self.refit) and self.refit not in names:
+            raise RayscreenError(
+                "For multi-metric scoring, the parameter refit must be set to a scorer key "
+                f"({', '.join(names)}), a callable or False, not {self.refit!r}"
+            )
+
+    def _objective(self, X: Any, y: Any, params: Params) -> Objective:
+        X, y = indexable(X, y)
+        fit_params, score_params, split_params = self._route(params)
+        splitter = check_cv(self.cv, y, classifier=is_classifier(self.estimator))
+        folds = list(splitter.split(X, y, **split_params))
+        objective = Objective(
+            self.estimator,
+            X,
+            y,
+            folds,
+            self.scoring,
+            primary=self.refit if isinstance(self.refit, str) else None,
+            fit_params=fit_params,
+            score_params=score_params,
+            train_scores=bool(self.return_train_score),
+            raise_errors=self.error_score == "raise",
+        )
+        # One row has no R², so GridSearchCV would give NaN for every candidate.
+        one_row = all(len(test) == 1 for _, test in objective.folds)
+        objective.pooled = one_row and objective.scoring.metric == "r2"
+        if score_params and not get_config()["enable_metadata_routing"]:
+            for name in objective.scoring.ignoring("sample_weight"):
+                message = f"The scorer {name!r} does not support sample_weight: it is unweighted"
+                warnings.warn(message, stacklevel=3)
+        return objective
+
+    def _route(self, params: Params) -> tuple[Params, Params, Params]:
+        """The arguments of `fit` that are for the estimator, the scorers and the splitter."""
+        if get_config()["enable_metadata_routing"]:
+            routed = process_routing(self, "fit", **params)
+            return routed.estimator.fit, routed.scorer.score, routed.splitter.split
+        fit_params = {name: value for name, value in params.items() if name != "groups"}
+        weights = params.get("sample_weight")
+        score_params = {} if weights is None else {"sample_weight": weights}
+        return fit_params, score_params, {"groups": params.get("groups")}
+
+    def _space(self, objective: Objective) -> Space:
+        specs = (self.space, self.param_grid, self.param_distributions)
+        spec = next((spec for spec in specs if spec is not None), None)
+        models = None
+        if spec is None or not isinstance(spec, dict | list | tuple | Space):
+            family = type(from_sklearn(wrappers.unwrap(self.estimator)[1]))
+            own = next(name for name, model in MODELS.items() if issubclass(family, model))
+            named = () if spec is None else make_space(spec, n_features=1).models
+            # A file that compares families keeps them all; any other is for the estimator's.
+            models = None if len(named) > 1 else [own]
+        n_features = 1 if isinstance(spec, dict | list | tuple) else objective.n_model_features()
+        return make_space(spec, n_features=n_features, models=models)
+
+    def _settings(self) -> SearchSettings:
+        engine = self.engine
+        if engine == "auto":
+            engine = "ray" if self.address is not None or ray_is_running() else "local"
+        sampler, n_trials = self.sampler, self.n_iter if self.n_trials is None else self.n_trials
+        if sampler == "auto" and (self.n_iter is not None or self.param_distributions is not None):
+            sampler, n_trials = "random", 10 if n_trials is None else n_trials
+        seed = self.random_state
+        if not isinstance(seed, Integral):
+            seed = None if seed is None else check_random_state(seed).randint(2**31 - 1)
+        if self.n_jobs == -1 or (engine == "ray" and self.n_jobs is None):
+            workers = None
+        else:
+            workers = effective_n_jobs(self.n_jobs)
+        return SearchSettings(
+            sampler=sampler,
+            n_trials=n_trials,
+            seed=None if seed is None else int(seed),
+            engine=engine,
+            workers=workers,
+            address=self.address,
+            time_budget=self.time_budget,
+            trial_time_limit=self.trial_time_limit,
+            race=bool(self.race),
+            folder=self.folder,
+            resume=bool(self.resume),
+        )
+
+    def _keep_results(self, objective: Objective, outcome: SearchOutcome) -> None:
+        names, scorers = list(outcome.best.means), objective.scoring.scorers
+        self.multimetric_ = objective.scoring.several or names != [SINGLE]
+        self.scorer_ = scorers if objective.scoring.several else scorers[SINGLE]
+        self.n_splits_ = len(objective.folds)
+        self.trials_, self.stopped_by_ = outcome.results, outcome.stopped_by
+        error_score = math.nan if isinstance(self.error_score, str) else self.error_score
+        self.cv_results_ = cv_results(
+            outcome.results, self.n_splits_, error_score, objective.train_scores
+        )
+        _warn_of_faults(outcome)
+        if self.multimetric_:
+            self._check_refit_name(names)
+        if callable(self.refit):
+            self.best_index_ = self._checked_index(self.refit(self.cv_results_))
+        elif self.refit or not self.multimetric_:
+            self.best_index_ = [trial.number for trial in self.trials_].index(outcome.best.number)
+            self.best_score_ = outcome.best.score
+        else:
+            return
+        self.best_params_ = self.trials_[self.best_index_].params
+
+    def _checked_index(self, index: Any) -> int:
+        if not isinstance(index, Integral):
+            raise TypeError("best_index_ returned is not an integer")
+        if not 0 <= int(index) < len(self.trials_):
+            raise IndexError("best_index_ index out of range")
+        if (status := self.trials_[index].status) != "ok":
+            raise RayscreenError(f"refit chose candidate {index}, whose status is {status!r}")
+        return int(index)
+
+    def _refit(self, objective: Objective, workers: int | None) -> None:
+        began = time.perf_counter()
+        self.best_estimator_ = objective.refit(self.best_params_, workers=workers)
+        self.refit_time_ = time.perf_counter() - began
+        if hasattr(self.best_estimator_, "feature_names_in_"):
+            self.feature_names_in_ = self.best_estimator_.feature_names_in_
+
+
+class _Printer:
+    """`verbose=1` announces the search; more gives a line for each candidate."""
+
+    def __init__(self, objective: Objective, verbose: int) -> None:
+        self._objective = objective
+        self._verbose = verbose
+
+    def __call__(self, progress: Progress) -> None:
+        if not progress.latest:
+            folds, left = len(self._objective.folds), progress.total - progress.done
+            print(
+                f"Fitting {folds} folds for each of {left} candidates, "
+                f"totalling {folds * left} fits"
+            )
+        first = progress.done - len(progress.latest) + 1
+        for count, trial in enumerate(progress.latest if self._verbose > 1 else (), first):
+            params = ", ".join(f"{name}={value}" for name, value in trial.params.items())
+            end = f"score={trial.score:.4g}" if trial.status == "ok" else trial.status
+            print(f"[{count}/{progress.total}] {params}; {end}; {trial.seconds:.2f} s")
+
+
+def _announce(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def _warn_of_faults(outcome: SearchOutcome) -> None:
+    faults = Counter(trial.error for trial in outcome.results if trial.error)
+    if faults:
+        details = "".join(f"\n{count} × {cause}" for cause, count in faults.most_common(10))
+        message = f"{faults.total()} of {len(outcome.results)} candidates lack a score:{details}"
+        warnings.warn(message, FitFailedWarning, stacklevel=4)

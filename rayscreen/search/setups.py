@@ -1,0 +1,134 @@
+"""From a candidate's parameters to its final estimator and its preprocessing."""
+
+import copy
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone, is_classifier
+
+from rayscreen.errors import RayscreenError
+from rayscreen.models.registry import MODELS, from_sklearn
+from rayscreen.search import wrappers
+from rayscreen.search.records import Params
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A candidate in two parts, of which the second is fitted once a fold and then shared."""
+
+    model: Any  # one of our estimators, unfitted
+    structure: Params  # the parameters that change anything around it
+    preprocessing: int  # equal for candidates that can share prepared folds
+
+
+@dataclass(frozen=True)
+class _Family:
+    """A final estimator as given and as ours, before a candidate's parameters are set."""
+
+    given: Any
+    ours: Any
+    names: frozenset[str]
+    classifier: bool
+
+
+@dataclass(frozen=True)
+class _Structure:
+    """The estimator after one choice of the parameters around its final step."""
+
+    params: Params
+    prefix: str
+    final: Any
+    families: dict[str | None, _Family]
+
+
+class Resolver:
+    """Makes Setups, calling scikit-learn's slow `clone` and `get_params` once a structure."""
+
+    def __init__(self, estimator: Any) -> None:
+        self._estimator = estimator
+        self._prefix = wrappers.parameter_prefix(estimator)
+        self._own_names = wrappers.own_names(estimator)
+        self._structures: dict[Hashable, _Structure] = {}
+        self._preprocessings: dict[Hashable, int] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resolver, (self._estimator,)  # its keys hold ids, which mean nothing elsewhere
+
+    def resolve(self, params: Params) -> Setup:
+        """Unknown names raise here. Bad values are left for the trial, which then fails."""
+        params = dict(params)
+        name = params.pop("model") if isinstance(params.get("model"), str) else None
+        around = {key: value for key, value in params.items() if self._is_structural(key)}
+        structure = self._structure(around)
+        family = structure.families.get(name)
+        if family is None:
+            family = structure.families[name] = _make_family(structure.final, name)
+        own = {key.removeprefix(structure.prefix): params[key] for key in params.keys() - around}
+        model = _configure(family, own)
+        return Setup(model, structure.params, self._preprocessing(structure, family, model))
+
+    def _is_structural(self, key: str) -> bool:
+        if "__" not in key:
+            return key in self._own_names
+        return not key.startswith(self._prefix) or "__" in key.removeprefix(self._prefix)
+
+    def _structure(self, params: Params) -> _Structure:
+        key = _identity(params)
+        if key not in self._structures:
+            estimator = restructure(self._estimator, params)
+            prefix, final = wrappers.parameter_prefix(estimator), wrappers.unwrap(estimator)[1]
+            self._structures[key] = _Structure(params, prefix, final, {})
+        return self._structures[key]
+
+    def _preprocessing(self, structure: _Structure, family: _Family, model: Any) -> int:
+        final_step = structure.prefix.removesuffix("__")
+        before = {key: value for key, value in structure.params.items() if key != final_step}
+        key = (_identity(before), family.classifier, model.kernel == "precomputed")
+        return self._preprocessings.setdefault(key, len(self._preprocessings))
+
+
+def restructure(estimator: Any, params: Params) -> Any:
+    """An unfitted copy with `params` set."""
+    try:
+        return clone(estimator).set_params(**clone(params, safe=False))
+    except ValueError as error:
+        raise RayscreenError(" ".join(str(error).split())) from error
+
+
+def _identity(params: Params) -> Hashable:
+    # Ids stay valid, as the Resolver keeps the parameters of every structure.
+    plain = (str, int, float, np.generic, type(None))
+    return frozenset(
+        (key, type(value), value if isinstance(value, plain) else id(value))
+        for key, value in params.items()
+    )
+
+
+def _make_family(final: Any, name: str | None) -> _Family:
+    given, ours = final, from_sklearn(final)
+    if name is not None:
+        if name not in MODELS:
+            raise RayscreenError(f"Unknown model {name!r}. Choose from: {', '.join(MODELS)}.")
+        if type(ours) is not MODELS[name]:
+            given = ours = _carry_over(ours, MODELS[name]())
+    return _Family(given, ours, frozenset(ours.get_params(deep=False)), is_classifier(ours))
+
+
+def _carry_over(source: Any, target: Any) -> Any:
+    """Give another family what the user changed from the defaults, where it has the name."""
+    defaults, names = type(source)().get_params(deep=False), target.get_params(deep=False)
+    for name, value in source.get_params(deep=False).items():
+        if name in names and repr(value) != repr(defaults[name]):
+            setattr(target, name, value)
+    return target
+
+
+def _configure(family: _Family, params: Params) -> Any:
+    if not params.keys() <= family.names:
+        # Unknown, or scikit-learn's alone: the conversion honours it or refuses it by name.
+        return from_sklearn(restructure(family.given, params))
+    model = copy.copy(family.ours)
+    vars(model).update(params)
+    return model

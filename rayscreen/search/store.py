@@ -1,0 +1,165 @@
+"""The solution store: which finished trial is nearest, and where its solutions are."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from rayscreen.qp.problem import Array
+from rayscreen.search.setups import Setup
+
+STORE_BYTES = 256 * 2**20
+STORE_TRIALS = 2048  # bounds the time of a look-up
+
+# How far a solution moves when a parameter's logarithm changes by one. C comes first.
+_WEIGHTS = {
+    "C": 1.0,
+    "gamma": 1.5,
+    "epsilon": 0.4,
+    "ridge": 0.4,
+    "C1": 0.7,
+    "C2": 0.7,
+    "epsilon1": 0.3,
+    "epsilon2": 0.3,
+    "degree": 8.0,
+    "coef0": 1.0,
+}
+_NEAR_ZERO = 1e-3  # stands in for a parameter of zero or less
+_LARGER_C = 1.5  # a solution is a better start for a larger C than for a smaller one
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a candidate lies. Solutions pass only between places of one family."""
+
+    family: Hashable
+    point: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    trial: int
+    distance: float
+    payload: Any
+
+
+def place_of(setup: Setup) -> Place:
+    params = vars(setup.model)
+    kernel = params["kernel"] if isinstance(params["kernel"], str) else id(params["kernel"])
+    point = tuple(weight * _logarithm(params.get(name)) for name, weight in _WEIGHTS.items())
+    return Place((type(setup.model), kernel, setup.preprocessing), point)
+
+
+def _logarithm(value: Any) -> float:
+    if value is None or not isinstance(value, float | Real) or not math.isfinite(value):
+        return 0.0
+    return math.log(value if value > 0 else _NEAR_ZERO)
+
+
+def distances(sources: Array, target: Any) -> Array:
+    """Squared distances from the points in the rows of `sources` to the point `target`."""
+    steps = sources - target
+    steps[:, 0] *= np.where(steps[:, 0] > 0, _LARGER_C, 1.0)
+    return np.einsum("ij,ij->i", steps, steps)
+
+
+@dataclass(frozen=True, eq=False)
+class _Parcel:
+    """The solutions of one batch."""
+
+    payload: Any
+    nbytes: int
+    places: dict[int, Place]
+
+
+class SolutionStore:
+    """Holds the newest solutions within a memory cap.
+
+    A payload is whatever an engine needs to reach a batch's solutions: the arrays themselves, or
+    a reference into Ray's object store.
+    """
+
+    def __init__(self, max_bytes: int = STORE_BYTES, max_trials: int = STORE_TRIALS) -> None:
+        self.max_bytes = max_bytes
+        self.max_trials = max_trials
+        self.on_evict: Callable[[Any], None] = lambda payload: None
+        self.nbytes = 0
+        self._parcels: deque[_Parcel] = deque()
+        self._shelves: dict[Hashable, _Shelf] = {}
+        self._trials = 0
+        self._hits = 0
+        self._requests = 0
+
+    def __len__(self) -> int:
+        return self._trials
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of trials that were handed a neighbour's solution."""
+        return self._hits / max(self._requests, 1)
+
+    def count(self, hits: int, requests: int) -> None:
+        self._hits += hits
+        self._requests += requests
+
+    def add(self, payload: Any, nbytes: int, places: dict[int, Place]) -> None:
+        """Keep the solutions of the trials in `places`, dropping the oldest to make room."""
+        self._parcels.append(_Parcel(payload, nbytes, places))
+        self.nbytes += nbytes
+        self._trials += len(places)
+        for trial, place in places.items():
+            if place.family not in self._shelves:
+                self._shelves[place.family] = _Shelf()
+            self._shelves[place.family].append(trial, place.point, payload)
+        while self.nbytes > self.max_bytes or self._trials > self.max_trials:
+            self._evict()
+
+    def nearest(self, place: Place) -> Neighbour | None:
+        shelf = self._shelves.get(place.family)
+        return None if shelf is None else shelf.nearest(place.point)
+
+    def clear(self) -> None:
+        while self._parcels:
+            self._evict()
+
+    def _evict(self) -> None:
+        parcel = self._parcels.popleft()
+        self.nbytes -= parcel.nbytes
+        self._trials -= len(parcel.places)
+        for place in parcel.places.values():
+            shelf = self._shelves[place.family]
+            shelf.drop_oldest()
+            if not shelf.entries:
+                del self._shelves[place.family]
+        self.on_evict(parcel.payload)
+
+
+class _Shelf:
+    """One family's trials, oldest first, with their points in one array."""
+
+    def __init__(self) -> None:
+        self.entries: deque[tuple[int, Any]] = deque()
+        self._points = np.empty((0, len(_WEIGHTS)))
+        self._first = 0
+
+    def append(self, trial: int, point: tuple[float, ...], payload: Any) -> None:
+        size = len(self.entries)
+        if self._first + size == len(self._points):
+            spare = np.empty((size + 16, len(_WEIGHTS)))
+            self._points, self._first = np.vstack([self._points[self._first :], spare]), 0
+        self._points[self._first + size] = point
+        self.entries.append((trial, payload))
+
+    def drop_oldest(self) -> None:
+        self.entries.popleft()
+        self._first += 1
+
+    def nearest(self, point: tuple[float, ...]) -> Neighbour:
+        squares = distances(self._points[self._first : self._first + len(self.entries)], point)
+        index = int(squares.argmin())
+        trial, payload = self.entries[index]
+        return Neighbour(trial, float(squares[index]), payload)

@@ -1,0 +1,251 @@
+"""The worker's side of a search: running a batch of candidates, fold by fold.
+
+Both engines use it. All candidates of a batch take a fold before any takes the next, so that one
+kernel matrix serves a whole path.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn import config_context
+
+from rayscreen.models.training import TrainContext, Workspace
+from rayscreen.qp.problem import Array, Start
+from rayscreen.search import racing
+from rayscreen.search.cores import available_cores, blas_threads, workspace_bytes
+from rayscreen.search.evaluation import FoldResult, score_fit, sum_up, train_loosely
+from rayscreen.search.folds import Fold, FoldCache
+from rayscreen.search.objective import Objective
+from rayscreen.search.records import Batch, BatchReport, Params, Solutions, Task
+
+
+class TrialRunner:
+    """What a worker keeps between batches: prepared folds, and a Workspace for each thread."""
+
+    def __init__(self, objective: Objective, worker: str = "", budget: int | None = None) -> None:
+        self.objective = objective
+        self.worker = worker
+        self.folds = FoldCache(objective)
+        self._budget = budget or workspace_bytes(1)
+        self._workspaces: dict[int, Workspace] = {}
+
+    def workspace(self) -> Workspace:
+        thread = threading.get_ident()
+        if thread not in self._workspaces:
+            self._workspaces[thread] = Workspace(self._budget)
+        return self._workspaces[thread]
+
+    def start(
+        self, batch: Batch, solutions: Iterable[Solutions], cancel: threading.Event | None = None
+    ) -> "BatchRun":
+        """`solutions` holds the batch's sources. One that is missing costs only time."""
+        stored = {trial: starts for parcel in solutions for trial, starts in parcel.items()}
+        return BatchRun(self, batch, stored, cancel or threading.Event())
+
+
+@dataclass(eq=False)
+class _Trial:
+    task: Task
+    folds: list[FoldResult]
+    source: int | None = None
+    left: int = 0  # solves to go; threads on different folds count it down under the run's lock
+    spent: float = 0.0
+    dropped: bool = False  # timed out or pruned: it takes no more folds
+    pruned: bool = False
+
+
+class BatchRun:
+    """A batch in progress. Call `step` until `done`, or, unless racing, `solve` on each fold."""
+
+    def __init__(
+        self, runner: TrialRunner, batch: Batch, stored: Solutions, cancel: threading.Event
+    ) -> None:
+        self.batch = batch
+        self.leader = batch.leader
+        self._runner = runner
+        self._objective = runner.objective
+        self._stored = stored
+        self._cancel = cancel
+        self._end = time.monotonic() + batch.seconds_left
+        self._n_folds = len(self._objective.folds)
+        self._n_steps = self._n_folds * (2 if batch.race else 1)
+        self._steps = 0
+        self._lock = threading.Lock()
+        self._trials = {
+            task.candidate.number: _Trial(task, [_UNSOLVED] * self._n_folds, left=self._n_steps)
+            for task in batch.tasks
+        }
+
+    @property
+    def done(self) -> bool:
+        return self._steps == self._n_steps or self._stopped() or not self._live()
+
+    def step(self, threads: int = 1) -> None:
+        """One fold of every live candidate. A race goes round loosely, then exactly."""
+        loose = self._steps < self._n_steps - self._n_folds
+        self.solve(self._steps % self._n_folds, threads, loose)
+        self._steps += 1
+        if loose:
+            self._prune()
+
+    def solve(self, index: int, threads: int = 1, loose: bool = False) -> None:
+        """Threads may call this at the same time for different folds."""
+        previous: _Trial | None = None
+        with config_context(**self._objective.config):
+            for trial in self._trials.values():
+                if self._stopped():
+                    return
+                if trial.dropped:
+                    continue
+                began = time.monotonic()
+                try:
+                    starts = self._starts(trial, index, previous)
+                    result = self._evaluate(trial, index, starts, threads, loose)
+                except Exception as error:
+                    result = FoldResult(
+                        "failed", fit_time=time.monotonic() - began, exception=error
+                    )
+                if result.status == "timed_out" and self._stopped():
+                    return
+                self._keep(trial, index, result)
+                previous = trial if result.starts else previous
+
+    def report(self) -> BatchReport:
+        return self._report([trial for trial in self._trials.values() if _is_over(trial)])
+
+    def forfeit(self) -> BatchReport:
+        """The report if every candidate still running were pruned now."""
+        return self._report(list(self._trials.values()))
+
+    def solutions(self) -> Solutions:
+        return {
+            number: [fold.starts for fold in trial.folds]
+            for number, trial in self._trials.items()
+            if _is_over(trial)
+        }
+
+    def _stopped(self) -> bool:
+        return self._cancel.is_set() or time.monotonic() >= self._end
+
+    def _live(self) -> list[_Trial]:
+        return [trial for trial in self._trials.values() if not trial.dropped]
+
+    def _starts(self, trial: _Trial, index: int, previous: _Trial | None) -> tuple[Start, ...]:
+        """Its own loose solution, else its source's, else that of the last one solved here."""
+        if starts := trial.folds[index].starts:
+            return starts
+        source = trial.task.source
+        if source in self._trials:
+            starts = self._trials[source].folds[index].starts
+        elif source in self._stored:
+            starts = self._stored[source][index]
+        if not starts and source is not None and previous is not None:
+            source, starts = previous.task.candidate.number, previous.folds[index].starts
+        if starts and trial.source is None:
+            trial.source = source
+        return starts
+
+    def _evaluate(
+        self, trial: _Trial, index: int, starts: tuple[Start, ...], threads: int, loose: bool
+    ) -> FoldResult:
+        task, model, began = trial.task, trial.task.setup.model, time.monotonic()
+        if task.fault is not None:
+            return FoldResult("failed", exception=task.fault)
+        fold = self._runner.folds.get(task.setup, index)
+        # Shared preprocessing is not held against the candidate that happens to come first.
+        prepared = time.monotonic()
+        context = TrainContext(
+            starts=starts,
+            deadline=min(self._end, prepared + self.batch.trial_time_limit - trial.spent),
+            threads=threads,
+            workspace=self._runner.workspace(),
+            path_end=task.path_end,
+            cancel=self._cancel,
+        )
+        fit = train_loosely(model, fold, context) if loose else model.train(fold.data, context)
+        trained = time.monotonic()
+        result = score_fit(self._objective, model, fold, fit)
+        result.fit_time, result.solve_time = trained - began, trained - prepared
+        return result
+
+    def _keep(self, trial: _Trial, index: int, result: FoldResult) -> None:
+        with self._lock:
+            trial.spent += result.solve_time
+            result.fit_time += trial.folds[index].fit_time
+            trial.folds[index] = result
+            trial.left -= 1
+            trial.dropped |= result.status == "timed_out"
+
+    def _prune(self) -> None:
+        scores = {trial: self._steering_scores(trial) for trial in self._live()}
+        scores = {trial: own for trial, own in scores.items() if math.isfinite(sum(own))}
+        if not scores:
+            return
+        front = max(scores.values(), key=sum)
+        leader = self.leader or (front if len(front) == self._n_folds else ())
+        for trial, own in scores.items():
+            if any(racing.is_hopeless(own, rival, leader) for rival in (self.leader, front)):
+                trial.dropped = trial.pruned = True
+
+    def _steering_scores(self, trial: _Trial) -> list[float]:
+        primary = self._objective.scoring.primary
+        return [
+            fold.scores.get(primary(fold.scores), math.nan)
+            if fold.scores and fold.status == "ok"
+            else math.nan
+            for fold in trial.folds[: self._steps]
+        ]
+
+    def _report(self, trials: list[_Trial]) -> BatchReport:
+        results = tuple(
+            sum_up(
+                self._objective,
+                trial.task,
+                trial.folds,
+                status="pruned" if trial.pruned or not _is_over(trial) else None,
+                source_trial=trial.source,
+                worker=self._runner.worker,
+            )
+            for trial in trials
+        )
+        folds = [fold for trial in trials for fold in trial.folds]
+        errors = (fold.exception for fold in folds if self._objective.raise_errors)
+        nbytes = sum(start.a.nbytes for fold in folds for start in fold.starts)
+        return BatchReport(self.batch.number, results, nbytes, next(filter(None, errors), None))
+
+
+_UNSOLVED = FoldResult()
+
+
+def _is_over(trial: _Trial) -> bool:
+    return trial.dropped or trial.left == 0
+
+
+def out_of_fold(
+    objective: Objective, params: Params, workers: int | None = None
+) -> tuple[Array, Array]:
+    """The test rows of all folds, fold after fold, and a candidate's predictions for them."""
+    setup, cores = objective.resolve(params), workers or available_cores()
+    workers = min(cores, len(objective.folds))
+    runner, cancel = TrialRunner(objective, budget=workspace_bytes(workers)), threading.Event()
+
+    def predict(index: int) -> Array:
+        context = TrainContext(
+            threads=cores // workers, workspace=runner.workspace(), cancel=cancel
+        )
+        with config_context(**objective.config):
+            fold = Fold(objective, setup, index)
+            fit = setup.model.train(fold.data, context)
+            return fold.preprocessing.restore(fit.machine.decide(fit.held_out))
+
+    with blas_threads(1), ThreadPoolExecutor(workers) as pool:
+        try:
+            predictions = list(pool.map(predict, range(len(objective.folds))))
+        finally:
+            cancel.set()
+    return np.concatenate([test for _, test in objective.folds]), np.concatenate(predictions)
