@@ -28,6 +28,10 @@ class _Recorder(BaseEstimator):
         self.given_ = (X, y, sample_weight)
         return self
 
+    def predict(self, X: Any) -> Any:
+        """A TransformedTargetRegressor insists on this method, but fitting never calls it."""
+        return self.model.predict(X)
+
     def get_metadata_routing(self) -> Any:
         return self.model.get_metadata_routing()
 

@@ -63,8 +63,8 @@ def run_search(
             )
         if on_progress is not None:
             coordinator.listeners.append(on_progress)
-        if not coordinator.finished:
-            compile_solver(announce)
+        if settings.engine == "local" and not coordinator.finished:
+            compile_solver(announce)  # Ray's session does it while Ray starts
         if on_progress is not None:
             on_progress(coordinator.progress())
         with _stopping_on(signals, coordinator):
@@ -156,6 +156,7 @@ def _outcome(coordinator: Coordinator, settings: SearchSettings) -> SearchOutcom
         raise RayscreenError(
             f"no trial finished within the time budget of {settings.time_budget:g} s"
         )
-    causes = Counter(result.error for result in results if result.error).most_common(3)
-    details = "; ".join(f"{cause} ({count} of them)" for cause, count in causes)
-    raise RayscreenError(f"all {len(results)} trials failed: {details}")
+    causes = Counter(result.error for result in results if result.error)
+    cause = max(causes, key=causes.__getitem__, default="none could be scored")
+    others = f" (and {len(causes) - 1} other causes)" if len(causes) > 1 else ""
+    raise RayscreenError(f"all {len(results)} trials failed: {cause}{others}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import clone, is_classifier
 
 from rayscreen.errors import RayscreenError
@@ -113,6 +114,9 @@ def _make_family(final: Any, name: str | None) -> _Family:
             raise RayscreenError(f"Unknown model {name!r}. Choose from: {', '.join(MODELS)}.")
         if type(ours) is not MODELS[name]:
             given = ours = _carry_over(ours, MODELS[name]())
+    if ours is not final and get_config()["enable_metadata_routing"]:
+        requests = final.get_metadata_routing()
+        ours.set_fit_request(**requests.fit.requests).set_score_request(**requests.score.requests)
     return _Family(given, ours, frozenset(ours.get_params(deep=False)), is_classifier(ours))
 
 
