@@ -11,6 +11,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from rayscreen.deploy.kernel import Array
 from rayscreen.errors import RayscreenError
 from rayscreen.models.base import ScreenedEstimator
+from rayscreen.models.parameters import POSITIVE
 from rayscreen.models.training import Fit, TrainingSet
 
 
@@ -39,11 +40,10 @@ class PairwiseClassifier(ClassifierMixin, ScreenedEstimator):
         assert data.classes is not None
         if self.class_weight is None:
             return np.ones(len(data.classes))
-        weights = compute_class_weight(
-            self.class_weight, classes=data.classes, y=data.classes[data.y]
-        )
-        if not (np.isfinite(weights) & (weights > 0)).all():
+        if isinstance(self.class_weight, Mapping) and not all(
+            map(POSITIVE.accepts, self.class_weight.values())
+        ):
             raise RayscreenError(
-                f"class_weight must hold finite numbers above 0, not {self.class_weight!r}"
+                f"each class_weight must be {POSITIVE.wanted}, not {self.class_weight!r}"
             )
-        return weights
+        return compute_class_weight(self.class_weight, classes=data.classes, y=data.classes[data.y])

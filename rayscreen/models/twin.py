@@ -91,7 +91,7 @@ class TwinRegressor(RegressorMixin, TwinEstimator):
         coef0: float = 0.0,
         C: float = 1.0,
         epsilon: float = 0.1,
-        ridge: float = 0.01,
+        ridge: float = 0.03,
         n_basis: int | str = "auto",
         tol: float = 1e-7,
         C1: float | None = None,

@@ -80,7 +80,7 @@ class TWSVM(PairwiseClassifier, TwinEstimator):
         C: float = 1.0,
         ridge: float = 0.1,
         n_basis: int | str = "auto",
-        tol: float = 1e-5,
+        tol: float = 1e-7,
         C1: float | None = None,
         C2: float | None = None,
         class_weight: Mapping[Any, float] | str | None = None,

@@ -38,7 +38,7 @@ def descend(progress: Progress) -> None:
             (problem.epsilon, penalty, progress.options.tol / 4),
             (a, a @ Z, random.permutation(np.flatnonzero(problem.lo < problem.hi))),
             b,
-            a.sum() - progress.total,
+            -progress.missing(a),
             int(min(progress.iterations_left, 100 * SWEEPS_PER_BURST)),
         )
         progress.iterations += passes

@@ -48,6 +48,7 @@ class _Round:
         self.a = progress.best.copy()
         self.w = self.a @ progress.Z
         self.b = progress.b
+        self.longest_row = np.sqrt(progress.problem.gram.diagonal.max())
 
     def minimise(self, sigma: float) -> bool:
         """Minimise (8) around the present a; False if rounding error or a limit prevented it."""
@@ -61,12 +62,18 @@ class _Round:
         box = (-2 * sigma * edge, problem.lo, problem.hi)
         pieces = np.zeros(len(u), np.int8)
         _move(u, u, 0.0, *box, self.a, pieces)
+        crossed, last = True, np.inf
         for _ in range(MAX_STEPS):
+            gradient = self.w - self.a @ Z
+            # Within one piece a step is exact but for rounding, which further steps reduce.
+            error = np.linalg.norm(gradient) * self.longest_row
+            if not crossed and not progress.options.tol / 10 < error < last / 4:
+                return True
             if progress.finished:
                 return False
             progress.iterations += 1
-            gradient = self.w - self.a @ Z
-            missing = progress.total - self.a.sum() if problem.equality else None
+            last = np.inf if crossed else error
+            missing = progress.missing(self.a) if problem.equality else None
             dw, db = newton_step(Z[np.flatnonzero(pieces & 1)], sigma, gradient, missing)
             slope = gradient @ dw + (missing or 0.0) * db
             if not slope < 0:
@@ -76,8 +83,6 @@ class _Round:
             self.w += step * dw
             self.b += step * db
             crossed = _move(u, du, step, *box, self.a, pieces)
-            if not crossed:
-                return True
         return False
 
 

@@ -48,7 +48,7 @@ class Progress:
         self.Z = Z
         self.problem = problem
         self.options = options
-        self.total = float(a.sum())
+        self._total = float(a.sum())
         self.iterations = 0
         self.best = a
         self.violation, self.b = self._measure(a)
@@ -65,6 +65,11 @@ class Progress:
             or self.iterations_left <= 0
             or self.options.expired()
         )
+
+    def missing(self, a: Array) -> float:
+        """What Σa lacks of its value at the start, unless that is only rounding."""
+        missing = float(self._total - a.sum())
+        return missing if abs(missing) > 4 * ROUNDING * np.abs(a).sum() else 0.0
 
     def offer(self, a: Array) -> float:
         """Keep a feasible copy of `a` if it is the best so far, and return its violation."""
@@ -83,12 +88,11 @@ class Progress:
     def _balanced(self, a: Array) -> Array:
         """`a` with Σa restored: by the free variables if they have room, as (2) lets them move."""
         lo, hi = self.problem.lo, self.problem.hi
-        missing = self.total - a.sum()
+        missing = self.missing(a)
         room = (hi if missing > 0 else lo) - a
         free_room = np.where(_is_free(self.problem, a), room, 0.0)
-        rounding = 4 * ROUNDING * np.abs(a).sum()
         if abs(free_room.sum()) > abs(missing):
             room = free_room
-        elif abs(missing) <= rounding or not room.any():
+        elif not room.any():
             return a.copy()
         return np.clip(a + room * (missing / room.sum()), lo, hi)

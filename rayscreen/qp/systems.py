@@ -24,7 +24,8 @@ def newton_step(
     """
     count = free.shape[0]
     if count == 0:
-        return -gradient, -(missing or 0.0) / sigma
+        # Nothing holds b, so it moves alone until a variable is freed.
+        return (0 * gradient, -missing / sigma) if missing else (-gradient, 0.0)
     if missing is None:
         return -_solve(free, np.zeros_like(gradient), sigma, gradient), 0.0
     mean = np.ones(count) @ free / count
