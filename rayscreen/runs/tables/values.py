@@ -148,8 +148,9 @@ class Typist:
         what = "a finite number" if kind == "number" else "a date"
         more = f" (nor are {count - 1:,} more)" if count > 1 else ""
         fixes = "correct it, or give --missing with that text if it means no value"
-        if name not in self.kinds:
-            fixes += ", --categorical if the column holds categories, or --drop"
+        if name in self.kinds:
+            return f"is not {what}, which the model needs here{more}; {fixes}"
+        fixes += ", --categorical if the column holds categories, or --drop"
         return f"is not {what} like the rest of the column{more}; {fixes}"
 
     def _choose(self, name: str, column: Column, shown: set[str]) -> str:
