@@ -59,8 +59,6 @@ def _output(job: PredictJob) -> AbstractContextManager[BinaryIO]:
         for role, path in (("data", job.data), ("model", job.model)):
             if path.exists() and job.out.samefile(path):
                 raise RayscreenError(f"--out {job.out} is the {role} file; choose another name")
-        if not job.out.is_file():  # a pipe or a device must not be replaced
-            return job.out.open("wb")
     if job.out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".rayscreen"):
         raise RayscreenError(f"predictions are written as CSV, so --out cannot be {job.out.name}")
     job.out.parent.mkdir(parents=True, exist_ok=True)
