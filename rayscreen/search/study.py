@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from optuna.trial import FrozenTrial
 
 
-def new_study(direction: str = "maximize", **options: Any) -> "Study":
+def new_study(**options: Any) -> "Study":
     """`optuna.create_study` without its log line; the user's verbosity stays as it was."""
     import optuna
 
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
     try:
-        return optuna.create_study(direction=direction, **options)
+        return optuna.create_study(direction="maximize", **options)
     finally:
         optuna.logging.set_verbosity(verbosity)
 
@@ -33,7 +33,6 @@ def to_study(
     *,
     storage: Any = None,
     name: str = "rayscreen",
-    direction: str = "maximize",
 ) -> "Study":
     """A new study of the trials: in memory, or in `storage`, such as "sqlite:///study.db"."""
     from optuna.exceptions import DuplicatedStudyError
@@ -45,7 +44,7 @@ def to_study(
             values[parameter].append(describe_value(value))
     distributions = {parameter: _distribution(seen) for parameter, seen in values.items()}
     try:
-        study = new_study(direction, storage=storage, study_name=name)
+        study = new_study(storage=storage, study_name=name)
     except DuplicatedStudyError:
         raise RayscreenError(f"the storage already has a study named {name!r}") from None
     study.add_trials(_trial(result, distributions) for result in results)

@@ -162,6 +162,12 @@ def test_favours_the_better_branch_and_category(name):
     assert sum(params.get("kernel") == "b" for params in asked[-30:]) >= 12
 
 
+@pytest.mark.parametrize("name", ["pso", "ga"])
+def test_a_long_search_does_not_collapse_into_one_point(name):
+    last = run(make_sampler(name, space_of(BOX), n_trials=1500, seed=0), bowl)[-200:]
+    assert statistics.median(map(bowl, last)) > -1 and sorted(map(bowl, last))[-20] < -1e-4
+
+
 def test_grid_order_is_parameter_grids_and_a_cut_grid_keeps_it():
     space, whole = space_of(GRID), list(ParameterGrid(GRID))
     assert run(make_sampler("grid", space)) == whole

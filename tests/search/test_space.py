@@ -142,6 +142,7 @@ def test_a_wrong_file_is_refused_in_one_line(read, text, message):
     ("spec", "models", "message"),
     [
         ("quik", None, "did you mean quick.*thorough"),
+        ("missing/svr.yaml", None, "no file 'missing/svr.yaml'"),
         ("svr", ["twsvr"], "no branch for twsvr, only for svr"),
         (None, ["svr", "svc"], "regressors and classifiers"),
         (None, ["lasso"], "unknown model"),
@@ -196,6 +197,7 @@ def test_other_kinds_of_distribution():
         "c": optuna.distributions.CategoricalDistribution(["x"]),
         "d": OnlyDraws(),
     }
+    assert not make_space({"d": spec["d"]}, n_features=1).is_grid
     found = candidates(make_space(spec, n_features=1), "random", 12)
     assert {tuple(params.values()) for params in found} == {
         (a, b, "x", d) for a in (0, 0.5, 1) for b in (1, 2) for d in (3, 5)

@@ -74,7 +74,6 @@ def _search_context(info: RunInfo, summary: Summary | None, trials: list[Trial])
         "families": search_views.families(ranked),
         "progress": search_views.progress_plot(ranked, info.metric),
         "maps": search_views.score_maps(ranked, info.metric),
-        "bands": search_views.score_bands(ranked),
         "screening": search_views.screening(ranked),
     }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 WIDTH, HEIGHT = 480, 320
-LEFT, RIGHT, TOP, BOTTOM = 68, 466, 12, 272
+LEFT, RIGHT, TOP, BOTTOM = 78, 466, 12, 272
 MAX_TICKS = 6
 PADDING = 0.05
 

@@ -26,6 +26,12 @@ class Screening:
     set_aside: float
 
 
+@dataclass(frozen=True)
+class ScoreMap:
+    plot: Plot
+    bands: list[float]  # the poorest score of each colour
+
+
 def describe(trial: Trial, metric: str) -> str:
     params = ", ".join(f"{name} {number(value)}" for name, value in trial.params.items())
     return f"Trial {trial.number}: {metric} {number(trial.score)}; {params}"
@@ -62,32 +68,10 @@ def progress_plot(ranked: Sequence[Trial], metric: str) -> Plot:
     return plot
 
 
-def score_bands(ranked: Sequence[Trial]) -> list[float]:
-    """The poorest score of each colour."""
-    return list(dict.fromkeys(ranked[int(share * (len(ranked) - 1))].score for share in BANDS))
-
-
-def score_maps(ranked: Sequence[Trial], metric: str) -> list[Plot]:
+def score_maps(ranked: Sequence[Trial], metric: str) -> list[ScoreMap]:
     """For each family, the score over C and gamma, or over whatever it varied instead."""
-    bands = score_bands(ranked)
-    direction = 1 if ranked[0].score <= ranked[-1].score else -1
-    plots = []
-    for family, trials in list(families(ranked).items())[:MAX_MAPS]:
-        axes = _varied(trials)[:2]
-        if not axes:
-            continue
-        points = [[float(trial.params[name]) for name in axes] + [trial.score] for trial in trials]
-        plot = Plot(
-            f"Score over {' and '.join(axes)}" + (f" ({family})" if family else ""),
-            _scale(axes[0], [point[0] for point in points]),
-            _scale([*axes, metric][1], [point[1] for point in points]),
-        )
-        for trial, point in reversed(list(zip(trials, points, strict=True))):
-            band = sum(direction * trial.score > direction * limit for limit in bands)
-            style = f"band band{band}" + (" winner" if trial is ranked[0] else "")
-            plot.add_dot(point[0], point[1], style, describe(trial, metric), cell=8)
-        plots.append(plot)
-    return plots
+    varied = [(name, trials) for name, trials in families(ranked).items() if _varied(trials)]
+    return [_score_map(name, trials, metric) for name, trials in varied[:MAX_MAPS]]
 
 
 def screening(ranked: Sequence[Trial]) -> list[Screening]:
@@ -106,6 +90,23 @@ def screening(ranked: Sequence[Trial]) -> list[Screening]:
         for label, trials in groups.items()
         if trials
     ]
+
+
+def _score_map(family: str, ranked: Sequence[Trial], metric: str) -> ScoreMap:
+    axes = _varied(ranked)[:2]
+    points = [[float(trial.params[name]) for name in axes] + [trial.score] for trial in ranked]
+    plot = Plot(
+        f"Score over {' and '.join(axes)}" + (f" ({family})" if family else ""),
+        _scale(axes[0], [point[0] for point in points]),
+        _scale([*axes, metric][1], [point[1] for point in points]),
+    )
+    bands = list(dict.fromkeys(ranked[int(share * (len(ranked) - 1))].score for share in BANDS))
+    direction = 1 if ranked[0].score <= ranked[-1].score else -1
+    for trial, point in reversed(list(zip(ranked, points, strict=True))):
+        band = sum(direction * trial.score > direction * limit for limit in bands)
+        style = f"band band{band}" + (" winner" if trial is ranked[0] else "")
+        plot.add_dot(point[0], point[1], style, describe(trial, metric), cell=8)
+    return ScoreMap(plot, bands)
 
 
 def _varied(trials: Sequence[Trial]) -> list[str]:

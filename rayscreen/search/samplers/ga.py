@@ -16,6 +16,8 @@ BLEND = 0.5
 MUTATION_RATE = 0.3
 # In widths of the cube.
 MUTATION_STEP = 0.15
+# Of two members this close only the fitter stays, or a long search fills the pool with copies.
+NICHE = 0.02
 
 
 class GenePool(Population):
@@ -32,10 +34,11 @@ class GenePool(Population):
         return [self._gene(*each) for each in genes], None
 
     def report(self, position: Position, score: float, tag: Hashable) -> None:
-        if score > -math.inf:
-            self._fittest_first.append((score, position))
-            self._fittest_first.sort(key=lambda member: -member[0])
-            del self._fittest_first[self.size :]
+        alike = [each for each in self._fittest_first if math.dist(each[1], position) < NICHE]
+        if score > (alike[0][0] if alike else -math.inf):
+            pool = [each for each in self._fittest_first if each not in alike]
+            pool.append((score, position))
+            self._fittest_first = sorted(pool, key=lambda each: -each[0])[: self.size]
 
     def _parent(self, ranks: list[int]) -> Position:
         """The winner of a tournament, who then leaves `ranks`."""

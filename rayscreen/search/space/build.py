@@ -62,7 +62,8 @@ def _find(spec: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(spec))  # noqa: PTH111 (Path.expanduser raises on "~typo")
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
         return path
-    name = os.fspath(spec).removeprefix("search_spaces/").removesuffix(".yaml").lower()
-    if name in packaged:
+    if (name := os.fspath(spec).lower()) in packaged:
         return packaged[name]
-    raise RayscreenError(f"no file {os.fspath(spec)!r}, and {unknown('space', name, packaged)}")
+    raise RayscreenError(
+        f"there is no file {os.fspath(spec)!r}; {unknown('space', name, packaged)}"
+    )

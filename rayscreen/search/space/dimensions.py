@@ -18,6 +18,7 @@ from rayscreen.errors import RayscreenError
 from rayscreen.search.space.identity import describe_value
 
 GRID_POINTS = 5
+GRID_QUANTILES = [(index + 0.5) / GRID_POINTS for index in range(GRID_POINTS)]
 LARGEST_INTEGER = 2**53
 # Unbounded distributions are cut this far from either end.
 TAIL = 1e-4
@@ -79,6 +80,13 @@ class Choices:
 
     def describe(self) -> Any:
         return [describe_value(value) for value in self.values]
+
+
+class Draws(Choices):
+    """Many draws from a distribution that cannot give its quantiles."""
+
+    def levels(self) -> Sequence[Any]:
+        return [self.at(quantile) for quantile in GRID_QUANTILES]
 
 
 @dataclass(frozen=True)
@@ -150,8 +158,7 @@ class Distribution:
     support = None
 
     def levels(self) -> Sequence[Any]:
-        quantiles = ((index + 0.5) / GRID_POINTS for index in range(GRID_POINTS))
-        return list(dict.fromkeys(map(self.at, quantiles)))
+        return list(dict.fromkeys(map(self.at, GRID_QUANTILES)))
 
     def at(self, unit: float) -> float:
         value = float(self.frozen.ppf(TAIL + unit * (1 - 2 * TAIL)))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rayscreen.errors import RayscreenError
-from rayscreen.search.space.dimensions import Choices, Dimension, Distribution, Range
+from rayscreen.search.space.dimensions import Choices, Dimension, Distribution, Draws, Range
 from rayscreen.search.space.space import Branch, Space
 
 MAX_VALUES = 1_000_000
@@ -47,7 +47,7 @@ def _dimension(values: Any) -> Dimension:
         return _from_scipy(values)
     if hasattr(values, "rvs"):
         random_state = np.random.RandomState(0)
-        return Choices([values.rvs(random_state=random_state) for _ in range(DRAWS)])
+        return Draws([values.rvs(random_state=random_state) for _ in range(DRAWS)])
     if type(values).__module__.startswith("optuna."):
         return _from_optuna(values)
     is_list = isinstance(values, Sequence) and not isinstance(values, str | bytes)

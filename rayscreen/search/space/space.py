@@ -106,7 +106,7 @@ class Space:
     @property
     def is_grid(self) -> bool:
         """Whether every parameter is a list of values."""
-        return all(isinstance(dimension, Choices) for _, dimension in self._dimensions())
+        return all(type(dimension) is Choices for _, dimension in self._dimensions())
 
     @property
     def size(self) -> int | None:
