@@ -24,6 +24,7 @@ def class_pairs(data: TrainingSet) -> list[tuple[int, int]]:
 class PairwiseClassifier(ClassifierMixin, ScreenedEstimator):
     class_weight: Mapping[Any, float] | str | None
     decision_function_shape: str
+    classes_: Array
 
     def decision_function(self, X: Any) -> Array:
         """As scikit-learn's SVC: shape (n,) for two classes, else (n, classes) or (n, pairs)."""

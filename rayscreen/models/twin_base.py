@@ -32,7 +32,7 @@ class TwinEstimator(ScreenedEstimator):
         self.intercept_ = expansion.intercepts
         if expansion.vectors is None:
             for name in ("support_", "support_vectors_", "dual_coef_"):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
         else:
             self.support_ = data.rows[fit.basis].astype(np.int32)
             precomputed = self.kernel == "precomputed"

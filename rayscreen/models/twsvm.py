@@ -13,6 +13,7 @@ from rayscreen.models.features import Features
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
 from rayscreen.models.twin_base import TwinEstimator, TwinFit
 from rayscreen.models.whitening import STORED_ROWS, Factor, Whitening, gram_of
+from rayscreen.qp.buffers import DEFAULT_BUDGET
 from rayscreen.qp.problem import Gram, Problem
 
 
@@ -104,6 +105,11 @@ class TWSVM(PairwiseClassifier, TwinEstimator):
         self.screening = screening
         self.solver = solver
         self.max_iter = max_iter
+
+    def memory_needed(self, n_rows: int, n_features: int) -> int:
+        """With room for the factorisations of ten classes, as far as a workspace keeps them."""
+        one_class = super().memory_needed(n_rows, n_features)
+        return one_class + min(10 * one_class, DEFAULT_BUDGET)
 
     def train(self, data: TrainingSet, context: TrainContext) -> Fit:
         class_weights = self._class_weights(data)

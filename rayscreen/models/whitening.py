@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.linalg import cholesky, lapack, solve_triangular
@@ -13,9 +14,12 @@ from rayscreen.qp.gram import StoredGram
 from rayscreen.qp.problem import Gram
 from rayscreen.qp.systems import FEW_COLUMNS, ROUNDING
 
-# The error that forming HᵀH may put into Q, and the smallest eigenvalue of Q worth keeping.
-_ACCURACY = 1e-6
-_NEGLIGIBLE = 1e-10
+# How large the rounding error of HᵀH may be, as a share of δ, for its Cholesky factor and for its
+# truncated spectrum to give predictions to about 1e-5.
+_CHOLESKY_NOISE = 1e-4
+_SPECTRUM_NOISE = 1e-7
+_NEGLIGIBLE = 1e-10  # an eigenvalue of Q
+_BLOCK = 96
 # Up to here Q is cheap to form, and steps on its entries beat steps on Z.
 STORED_ROWS = 2500
 
@@ -60,9 +64,12 @@ class Whitening:
     def factor(self, ridge: float) -> Factor:
         """One ridge needs only a Cholesky factor; from the second on, one spectrum serves all."""
         first, self._first = self._first, False
-        if ROUNDING * self._product.trace() > _ACCURACY * ridge:
+        noise = ROUNDING * self._product.trace() / ridge
+        if noise > _CHOLESKY_NOISE:
             return self._scaled(self._from_rows, ridge)
-        if first and FEW_COLUMNS < len(self._product) > len(self._pushed) // 4:
+        # Beside the work on a tall F, the spectrum is cheap, and it may drop columns.
+        tall = len(self._pushed) > 4 * len(self._product)
+        if noise > _SPECTRUM_NOISE or (first and not tall):
             return self._triangular(ridge)
         return self._scaled(self._from_product, ridge)
 
@@ -74,7 +81,12 @@ class Whitening:
         shifted = self._product.copy()
         shifted[np.diag_indices_from(shifted)] += ridge
         upper = cholesky(shifted.T, overwrite_a=True, check_finite=False)
-        Z = solve_triangular(upper, self._pushed.T, trans="T", check_finite=False).T
+        # Substitution by blocks, as SciPy's triangular solve would hold the GIL throughout.
+        Z = np.empty_like(self._pushed)
+        for start in range(0, len(upper), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            rest = self._pushed[:, block] - Z[:, :start] @ upper[:start, block]
+            Z[:, block] = rest @ np.linalg.inv(upper[block, block])
         return Factor(Z, lambda u: solve_triangular(upper, u, check_finite=False))
 
     def _scaled(self, spectrum: _Spectrum, ridge: float) -> Factor:
@@ -117,7 +129,8 @@ class Whitening:
 
 def _triangle(rows: Array) -> Array:
     """R of the QR factorisation, a block of rows at a time, as NumPy makes two copies of them."""
-    triangle, step = rows[:0], max(8192, 4 * rows.shape[1])
+    triangle: Any = rows[:0]
+    step = max(8192, 4 * rows.shape[1])
     for start in range(0, len(rows), step):
         triangle = np.linalg.qr(np.vstack([triangle, rows[start : start + step]]), mode="r")
     return triangle

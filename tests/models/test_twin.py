@@ -1,0 +1,139 @@
+"""TSVR and TWSVR against cvxopt on their primals."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+from rayscreen import TSVR, TWSVR
+from rayscreen.errors import RayscreenError
+from rayscreen.models.features import FULL_BASIS_ROWS, basis_size
+from rayscreen.models.training import TrainContext
+from tests.models.twin_primals import KERNEL_PARAMETERS, bound_functions, kernel_matrix, with_ones
+
+UNEQUAL = {"C1": 0.4, "C2": 3.0, "epsilon1": 0.05, "epsilon2": 0.2, **KERNEL_PARAMETERS}
+both = pytest.mark.parametrize("family", [TSVR, TWSVR])
+
+
+def sample(rows=70, columns=3):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows + 20, columns))
+    y = 5 + np.sin(2 * X[:, 0]) + X[:, -1] + 0.4 * rng.normal(size=len(X))
+    return X[:rows], y[:rows], X[rows:]
+
+
+def assert_solves_the_primals(model, X, y, new, basis=None):
+    basis = X if basis is None else basis
+    functions = bound_functions(model, with_ones(model.kernel, X, basis), y)
+    expected = with_ones(model.kernel, new, basis) @ functions
+    assert model.converged_
+    assert_allclose(model.predict_bounds(new), expected, rtol=0, atol=1e-4)
+    assert_allclose(model.predict(new), expected.mean(axis=1), rtol=0, atol=1e-4)
+
+
+@both
+@pytest.mark.parametrize("kernel", ["linear", "poly", "rbf", "laplacian", "tanimoto"])
+def test_both_bounds_match_the_primals(family, kernel):
+    X, y, new = sample()
+    model = family(kernel=kernel, **UNEQUAL).fit(X, y)
+    assert_solves_the_primals(model, X, y, new)
+    hardly_pushed = family(kernel=kernel, **{**UNEQUAL, "C1": 1e-9, "C2": 1e-9}).fit(X, y)
+    assert np.abs(model.predict(new) - hardly_pushed.predict(new)).max() > 1e-2
+
+
+@both
+@pytest.mark.parametrize("kernel", ["linear", "rbf"])
+def test_a_target_in_large_units_is_as_accurate(family, kernel):
+    X, y, new = sample()
+    model = family(kernel=kernel, **{**UNEQUAL, "C1": 20.0, "C2": 90.0}).fit(X, 40 * y)
+    assert_solves_the_primals(model, X, 40 * y, new)
+
+
+@pytest.mark.parametrize("kernel", ["linear", "poly"])
+def test_unscaled_and_collinear_features(kernel):
+    X, y, new = sample()
+    stretch = np.array([[1e6 if kernel == "linear" else 10, 0, 0, 0], [0, 1, 0, 2], [0, 0, 0.1, 0]])
+    model = TWSVR(kernel=kernel, ridge=1e-3, **UNEQUAL).fit(X @ stretch, y)
+    assert_solves_the_primals(model, X @ stretch, y, new @ stretch)
+
+
+@pytest.mark.parametrize("store", [np.asarray, sparse.csr_array])
+def test_more_features_than_rows(store):
+    X, y, new = sample(rows=30, columns=90)
+    X, new = X * (X > 1.4), new * (new > 1.4)
+    assert_solves_the_primals(TSVR(kernel="linear", **UNEQUAL).fit(store(X), y), X, y, new)
+
+
+def test_a_reduced_basis_solves_the_primal_on_that_basis():
+    X, y, new = sample()
+    model = TWSVR(n_basis=12, **UNEQUAL).fit(X, y)
+    assert model.dual_coef_.shape == (2, 12)
+    assert_solves_the_primals(model, X, y, new, X[model.support_])
+
+
+def test_lemma_1_epsilon_only_shifts_tsvr():
+    X, y, new = sample()
+    plain = TSVR(C1=0.5, C2=2, epsilon=0).fit(X, y)
+    shifted = TSVR(C1=0.5, C2=2, epsilon1=0.7, epsilon2=0.1).fit(X, y)
+    assert_allclose(shifted.predict(new), plain.predict(new) - (0.7 - 0.1) / 2, atol=1e-10)
+    twsvr = [TWSVR(epsilon=epsilon).fit(X, y).predict(new) for epsilon in (0, 0.3)]
+    assert np.ptp(twsvr[0] - twsvr[1]) > 1e-2
+
+
+def test_a_new_epsilon_costs_tsvr_no_solve():
+    X, y, _ = sample()
+    data = TSVR().prepare(X, y)
+    first = TSVR().train(data, TrainContext())
+    second = TSVR(epsilon=0.9).train(data, TrainContext(starts=first.starts))
+    assert all(solution.iterations > 0 for solution in first.solutions)
+    assert all(solution.iterations == 0 for solution in second.solutions)
+
+
+@pytest.mark.parametrize("columns", [1, 6], ids=["low rank", "full rank"])
+def test_one_kernel_matrix_serves_every_C_epsilon_and_ridge(columns):
+    X, y, new = sample(columns=columns)
+    calls = []
+
+    def kernel(A, B):
+        calls.append(len(A))
+        return kernel_matrix("rbf", A, B)
+
+    data, context = TWSVR().prepare(X, y, held_out=new), TrainContext()
+    for family, ridge in [(TWSVR, 0.1), (TSVR, 1e-4), (TWSVR, 30.0), (TSVR, 1e-7), (TSVR, 1e-10)]:
+        model = family(kernel=kernel, ridge=ridge, **UNEQUAL)
+        expected = with_ones("rbf", new, X) @ bound_functions(model, with_ones("rbf", X, X), y)
+        assert_allclose(model.train(data, context).held_out, expected, rtol=0, atol=1e-4)
+    assert calls == [len(X), len(new)]
+
+
+def test_the_attributes_give_the_bounds():
+    X, y, new = sample()
+    model = TWSVR(**KERNEL_PARAMETERS).fit(X, y)
+    bounds = kernel_matrix("rbf", new, model.support_vectors_) @ model.dual_coef_.T
+    assert_allclose(bounds + model.intercept_, model.predict_bounds(new))
+    assert not hasattr(model, "coef_")
+    model.set_params(kernel="linear").fit(X, y)
+    assert_allclose(new @ model.coef_.T + model.intercept_, model.predict_bounds(new))
+    assert not hasattr(model, "dual_coef_")
+
+
+def test_the_automatic_basis_bounds_the_memory():
+    assert basis_size("auto", FULL_BASIS_ROWS) == FULL_BASIS_ROWS
+    assert TWSVR().memory_needed(45_000, 9) < 1.5 * 2**30
+    X, y, _ = sample(rows=6000)
+    model = TWSVR(n_basis=150)
+    model.fit(X[:200], y[:200])
+    tracemalloc.start()
+    model.fit(X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert model.converged_ and model.score(X, y) > 0.85
+    assert peak < 5 * 8 * 6000 * 150 < model.memory_needed(*X.shape)
+
+
+def test_a_basis_that_cannot_fit_in_memory_is_refused():
+    X, y, _ = sample(rows=40_000)
+    with pytest.raises(RayscreenError, match="n_basis"):
+        TSVR(n_basis=40_000).fit(X, y)
