@@ -12,7 +12,7 @@ from rayscreen.search.samplers import Sampler
 
 _DRAW_AHEAD = 10_000
 _DRAW_AHEAD_ON_A_BUDGET = 36  # more, once sorted, would spend the budget on one corner of the space
-_BATCH_SECONDS = 4.0  # at most, which is also about what a kill can lose on each worker
+_BATCH_SECONDS = 4.0  # of one core: about what a kill can lose on each worker
 _LARGEST_BATCH = 128
 _WORK_PER_OVERHEAD = 8
 _LARGEST_ADAPTIVE_BATCH = 16
@@ -55,22 +55,21 @@ class Agenda:
         size = self._size(workers, overhead, seconds_left)
         if not self._chains:
             self._draw(size)
-        entries: list[Entry] = []
-        while self._chains and (not entries or len(entries) + len(self._chains[0]) <= size):
-            if entries and self._chains[0][0].losses:
-                break
-            chain = self._chains.pop(0)
-            # Alone, a candidate that may have killed its worker cannot take others with it.
-            suspect = chain[0].losses > 1
-            parts = len(chain) if suspect else math.ceil(len(chain) / size)
-            entries += [chain.popleft() for _ in range(math.ceil(len(chain) / parts))]
-            if chain:
-                # Other workers take other chains, so this part is done before its rest starts.
-                self._chains.insert(workers - 1, chain)
-            if chain or suspect:
-                break
+        if not self._chains:
+            return []
+        chain = self._chains.pop(0)
+        # Alone, a candidate that may have killed its worker cannot take others with it.
+        entries = [chain.popleft()] if chain[0].losses > 1 else _cut(chain, size)
+        if chain:
+            # Other workers take other chains, so this part is done before its rest starts.
+            self._chains.insert(workers - 1, chain)
+        while not (chain or entries[0].losses) and self._next_fits(size - len(entries)):
+            entries += self._chains.pop(0)
         self._waiting -= len(entries)
         return entries
+
+    def _next_fits(self, room: int) -> bool:
+        return any(len(chain) <= room and not chain[0].losses for chain in self._chains[:1])
 
     def _draw(self, size: int) -> None:
         if not self._sampler.adaptive:
@@ -85,8 +84,10 @@ class Agenda:
         self._chains = [deque(c) for c in make_chains(entries, not (self._budgeted or self._race))]
 
     def _size(self, workers: int, overhead: float, seconds_left: float) -> int:
+        if self._budgeted and self._measured is None:
+            return 1  # so that even a short budget gives a result
         # Timings differ from run to run, and one worker must repeat its batches exactly.
-        measured = self._measured if workers > 1 else None
+        measured = self._measured if workers > 1 or self._budgeted else None
         cost = max(measured or self._objective.usual_seconds(), 1e-5)
         worthwhile = _WORK_PER_OVERHEAD * overhead / cost
         if self._sampler.adaptive:
@@ -100,3 +101,12 @@ class Agenda:
             share = self._waiting / at_once
             size = min(size, max(share / 2, min(worthwhile, share)))
         return max(1, math.ceil(min(size, _LARGEST_BATCH)))
+
+
+def _cut(chain: Chain, size: int) -> list[Entry]:
+    """Take the first of the equal parts that are no longer than `size`, and what is attached."""
+    parts = math.ceil(len(chain) / size)
+    entries = [chain.popleft() for _ in range(math.ceil(len(chain) / parts))]
+    while chain and len(entries) < _LARGEST_BATCH and chain[0].is_attached_to(entries[-1]):
+        entries.append(chain.popleft())
+    return entries

@@ -70,7 +70,7 @@ class Coordinator:
 
     @property
     def elapsed(self) -> float:
-        """Since the first batch was asked for, so that Ray's start-up is not in the budget."""
+        """Since the first batch went out, so that Ray's start-up is not in the budget."""
         return 0.0 if self._began is None else time.monotonic() - self._began
 
     @property
@@ -110,7 +110,6 @@ class Coordinator:
 
         `overhead` is what the engine spends on a batch, in seconds.
         """
-        self._began = self._began or time.monotonic()
         if self.finished:
             return None
         seconds_left = self._budget - self.elapsed
@@ -121,6 +120,7 @@ class Coordinator:
             return None
         if not entries:
             return None
+        self._began = self._began or time.monotonic()
         tasks, payloads = make_tasks(entries, self.store)
         number = next(self._batch_numbers)
         self._running[number] = entries
@@ -163,9 +163,12 @@ class Coordinator:
 
     def is_beaten(self, report: BatchReport) -> bool:
         """Whether the present leader leaves no hope for anything in a forfeited batch."""
+        if not self.leader:
+            return False
+        yardstick = racing.Yardstick(self.leader, self.objective.test_rows)
         return all(
             result.status == "timed_out"
-            or racing.is_hopeless(self._fold_scores(result), self.leader, self.leader)
+            or yardstick.is_hopeless(self._fold_scores(result), self.leader)
             for result in report.results
         )
 

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from rayscreen.errors import RayscreenError
+from rayscreen.models.svc import SVC
+from rayscreen.models.svr import SVR
 from rayscreen.models.training import Fit, TrainContext
-from rayscreen.qp.problem import Start
+from rayscreen.qp.problem import Array, Start
 from rayscreen.search import racing, wrappers
 from rayscreen.search.folds import Fold, scoring_rows, take
 from rayscreen.search.objective import Objective
@@ -29,6 +31,7 @@ class FoldResult:
     fit_time: float = 0.0
     solve_time: float = 0.0  # the part of fit_time that is not preprocessing
     score_time: float = 0.0
+    exact: bool = False
     starts: tuple[Start, ...] = ()
     proved: float = 0.0
     set_aside: float = 0.0
@@ -36,21 +39,36 @@ class FoldResult:
     exception: Exception | None = None
 
 
-def train_loosely(model: Any, fold: Fold, context: TrainContext) -> Fit:
-    """Stop early, but never so early that the solver's error shows beside the model's own."""
+def train_loosely(model: Any, fold: Fold, context: TrainContext) -> tuple[Fit, bool]:
+    """A fit that stops early, and whether it is exact all the same."""
     loose = copy.copy(model)
-    if fold.classifier:
-        loose.tol = max(model.tol, racing.CLASSIFIER_TOLERANCE)
-        return loose.train(fold.data, context)
-    targets = fold.test_targets
-    wanted = racing.loose_tolerance(targets - targets.mean())
-    while True:
-        loose.tol = max(model.tol, wanted)
+    if isinstance(model, SVR):
+        fit = _train_to_own_error(loose, fold, context)
+    else:
+        # The twin models' time goes into a factorisation, which stopping early does not shorten.
+        if isinstance(model, SVC):
+            loose.tol = max(model.tol, racing.CLASSIFIER_TOLERANCE)
         fit = loose.train(fold.data, context)
-        wanted = 0.7 * racing.loose_tolerance(targets - fit.machine.decide(fit.held_out))
-        if not (fit.converged and loose.tol > max(model.tol, 2 * wanted)):
+    return fit, loose.tol == model.tol
+
+
+def _train_to_own_error(model: SVR, fold: Fold, context: TrainContext) -> Fit:
+    """Lower `model.tol` in steps, until the solver's error is lost in the model's own."""
+    exact, targets = model.tol, fold.test_targets
+    wanted = racing.loose_tolerance(targets - targets.mean(), model.epsilon)
+    while True:
+        model.tol = max(exact, wanted)
+        fit = model.train(fold.data, context)
+        wanted = 0.7 * racing.loose_tolerance(targets - held_out(fit), model.epsilon)
+        if not (fit.converged and model.tol > max(exact, 2 * wanted)):
             return fit
         context = replace(context, starts=fit.starts)
+
+
+def held_out(fit: Fit) -> Array:
+    """The final estimator's predictions for the fold's test rows."""
+    assert fit.held_out is not None
+    return fit.machine.decide(fit.held_out)
 
 
 def score_fit(objective: Objective, model: Any, fold: Fold, fit: Fit) -> FoldResult:
@@ -63,10 +81,14 @@ def score_fit(objective: Objective, model: Any, fold: Fold, fit: Fit) -> FoldRes
     if objective.train_scores or (scoring.needs_estimator and not objective.pooled):
         fitted = fold.preprocessing.around(model, fold.data, fit)
     if scoring.needs_predictions or objective.pooled:
-        predicted = fold.preprocessing.restore(fit.machine.decide(fit.held_out))
+        predicted = fold.preprocessing.restore(held_out(fit))
     errors: list[Exception] = []
     if objective.pooled:
-        decisions = fit.machine.decision_function(fit.held_out) if fold.classifier else None
+        decisions = (
+            fit.machine.decision_function(fit.held_out)
+            if fold.classifier and fit.held_out is not None
+            else None
+        )
         result.answers = (predicted, decisions, fit.machine.classes)
     else:
         result.scores, errors = scoring.score(fold.test, predicted, fitted)

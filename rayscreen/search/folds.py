@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import is_classifier
 from sklearn.utils import get_tags
 
@@ -61,7 +62,7 @@ class Fold:
         X = self._objective.X
         if not self._pairwise:
             return take(X, rows)
-        X = X if hasattr(X, "nnz") else np.asarray(X)
+        X = X if issparse(X) else np.asarray(X)
         if X.ndim != 2 or X.shape[0] != X.shape[1]:
             raise RayscreenError(f"A precomputed kernel must be a square matrix, not {X.shape}.")
         return X[np.ix_(rows, self._train)]
@@ -126,4 +127,4 @@ def _length(value: Any) -> int | None:
 
 
 def _size(X: Any) -> int:
-    return 12 * X.nnz if hasattr(X, "nnz") else 8 * int(np.prod(np.shape(X)))
+    return 12 * X.nnz if issparse(X) else 8 * int(np.prod(np.shape(X)))

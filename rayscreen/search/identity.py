@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
 from rayscreen.search.objective import Objective
 from rayscreen.search.space import Space
@@ -52,7 +53,7 @@ def _chunks(value: Any) -> Iterator[Any]:
             yield from _chunks(item)
     elif hasattr(value, "columns") and hasattr(value, "items"):
         yield from _chunks(list(value.items()))
-    elif hasattr(value, "nnz"):
+    elif issparse(value):
         matrix = value.tocsr().sorted_indices()
         yield from _chunks([matrix.shape, matrix.indptr, matrix.indices, matrix.data])
     elif getattr(value, "shape", ()):

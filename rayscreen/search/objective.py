@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn import get_config
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_consistent_length, indexable
@@ -68,9 +69,13 @@ class Objective:
         return len(self.truth)
 
     @property
+    def test_rows(self) -> int:
+        return min(len(test) for _, test in self.folds)
+
+    @property
     def width(self) -> int:
         """The values stored for a row."""
-        if hasattr(self.X, "nnz"):
+        if issparse(self.X):
             return self.X.nnz // self.n_rows + 1
         return math.prod((self.X.shape if hasattr(self.X, "shape") else np.shape(self.X[:1]))[1:])
 

@@ -33,6 +33,12 @@ class Entry:
         """Equal for candidates that differ only in C."""
         return self.kernel, self.place.point[1:]
 
+    def is_attached_to(self, other: "Entry") -> bool:
+        """Whether they share a factorisation, which costs more than all the solves that use it."""
+        model = self.setup.model
+        factorised = hasattr(model, "ridge") and model.kernel != "linear"
+        return factorised and self.fault is None and self.kernel == other.kernel
+
 
 def make_entry(objective: Objective, candidate: Candidate) -> Entry:
     setup = objective.resolve(candidate.params)
@@ -73,21 +79,22 @@ def make_tasks(entries: list[Entry], store: SolutionStore) -> tuple[tuple[Task, 
         if family:
             squares = distances(points[family], points[index])
             nearest = int(squares.argmin())
-            if stored is None or squares[nearest] <= stored.distance:
+            if stored is None or squares[nearest] < stored.distance:
                 source, stored = entries[family[nearest]].candidate.number, None
         if stored is not None:
             payloads[id(stored.payload)] = stored.payload
         last = last_on_path[entry.path]
         path_end = None if last is entry else last.setup.model.C
-        tasks.append(Task(entry.candidate, entry.setup, source, path_end, entry.fault))
+        attached = index > 0 and entry.is_attached_to(entries[index - 1])
+        tasks.append(Task(entry.candidate, entry.setup, source, path_end, entry.fault, attached))
         if entry.fault is None:
             family.append(index)
     return tuple(tasks), list(payloads.values())
 
 
 def _walk(group: list[Entry]) -> list[Entry]:
-    """One C path after another, where there are paths."""
-    group = sorted(group, key=_point)
+    """One C path after another, where there are paths. A change of ridge costs the most."""
+    group = sorted(group, key=lambda entry: (entry.place.point[2], entry.place.point))
     paths = _groups(group, lambda entry: entry.path)
     if len(group) < _SHORTEST_PATH * len(paths):
         return group

@@ -63,6 +63,7 @@ class Task:
     source: int | None  # the trial to start from: earlier in the batch, or in the store
     path_end: float | None  # the largest C to come with all else equal
     fault: Exception | None = None  # why its parameters cannot be used
+    attached: bool = False  # it shares a costly factorisation with the task before it
 
 
 @dataclass(frozen=True)

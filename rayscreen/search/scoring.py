@@ -46,7 +46,7 @@ class Scoring:
         self._scorers = {
             name: _make_scorer(estimator, spec, params) for name, spec in specs.items()
         }
-        self._primary = primary
+        self._primary = primary or SINGLE
         self.metric = _metric_name(estimator, specs[self.primary(specs)])
         self.needs_estimator = any(scorer.formula is None for scorer in self._scorers.values())
         self.needs_predictions = any(scorer.formula for scorer in self._scorers.values())
@@ -153,6 +153,6 @@ def _accepted(scorer: Any, params: set[str]) -> set[str]:
 def _as_scores(name: str, value: Any) -> dict[str, float]:
     scores = value if isinstance(value, dict) else {name: value}
     for score in scores.values():
-        if not isinstance(score, numbers.Real | np.ndarray) or np.size(score) != 1:
+        if not isinstance(score, numbers.Real | np.ndarray) or np.asarray(score).size != 1:
             raise RayscreenError(f"A scorer must return a number, not {score!r}.")
     return {key: float(np.asarray(score).item()) for key, score in scores.items()}

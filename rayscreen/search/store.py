@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,13 @@ from rayscreen.search.setups import Setup
 STORE_BYTES = 256 * 2**20
 STORE_TRIALS = 2048  # bounds the time of a look-up
 
-# How far a solution moves when a parameter's logarithm changes by one. C comes first.
+# How far a solution moves when a parameter's logarithm changes by one.
+# Planning relies on the order of the first three.
 _WEIGHTS = {
     "C": 1.0,
     "gamma": 1.5,
-    "epsilon": 0.4,
     "ridge": 0.4,
+    "epsilon": 0.4,
     "C1": 0.7,
     "C2": 0.7,
     "epsilon1": 0.3,
@@ -28,6 +28,7 @@ _WEIGHTS = {
     "degree": 8.0,
     "coef0": 1.0,
 }
+_NUMBERS = (float, int, np.floating, np.integer)
 _NEAR_ZERO = 1e-3  # stands in for a parameter of zero or less
 _LARGER_C = 1.5  # a solution is a better start for a larger C than for a smaller one
 
@@ -51,11 +52,11 @@ def place_of(setup: Setup) -> Place:
     params = vars(setup.model)
     kernel = params["kernel"] if isinstance(params["kernel"], str) else id(params["kernel"])
     point = tuple(weight * _logarithm(params.get(name)) for name, weight in _WEIGHTS.items())
-    return Place((type(setup.model), kernel, setup.preprocessing), point)
+    return Place((type(setup.model).__name__, kernel, setup.preprocessing), point)
 
 
 def _logarithm(value: Any) -> float:
-    if value is None or not isinstance(value, float | Real) or not math.isfinite(value):
+    if not isinstance(value, _NUMBERS) or not math.isfinite(value):
         return 0.0
     return math.log(value if value > 0 else _NEAR_ZERO)
 

@@ -18,10 +18,12 @@ from rayscreen.models.training import TrainContext, Workspace
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search import racing
 from rayscreen.search.cores import available_cores, blas_threads, workspace_bytes
-from rayscreen.search.evaluation import FoldResult, score_fit, sum_up, train_loosely
+from rayscreen.search.evaluation import FoldResult, held_out, score_fit, sum_up, train_loosely
 from rayscreen.search.folds import Fold, FoldCache
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Batch, BatchReport, Params, Solutions, Task
+
+_LONGEST_BATCH = 30.0  # seconds; several times what the coordinator aims at
 
 
 class TrialRunner:
@@ -55,8 +57,20 @@ class _Trial:
     source: int | None = None
     left: int = 0  # solves to go; threads on different folds count it down under the run's lock
     spent: float = 0.0
-    dropped: bool = False  # timed out or pruned: it takes no more folds
+    dropped: bool = False  # timed out, pruned or shed: it takes no more folds
     pruned: bool = False
+    shed: bool = False
+
+
+@dataclass
+class _Walk:
+    """One pass over a batch's trials, on one fold."""
+
+    index: int
+    threads: int
+    loose: bool
+    deadline: float = math.inf
+    previous: _Trial | None = None
 
 
 class BatchRun:
@@ -95,32 +109,22 @@ class BatchRun:
 
     def solve(self, index: int, threads: int = 1, loose: bool = False) -> None:
         """Threads may call this at the same time for different folds."""
-        previous: _Trial | None = None
+        walk = _Walk(index, threads, loose)
+        overdue = time.monotonic() + self._allowance(index)
         with config_context(**self._objective.config):
-            for trial in self._trials.values():
-                if self._stopped():
+            for position, trial in enumerate(self._trials.values()):
+                if position and not trial.task.attached:
+                    walk.deadline = overdue
+                if not trial.dropped and not self._advance(trial, walk):
+                    self._shed(position)
                     return
-                if trial.dropped:
-                    continue
-                began = time.monotonic()
-                try:
-                    starts = self._starts(trial, index, previous)
-                    result = self._evaluate(trial, index, starts, threads, loose)
-                except Exception as error:
-                    result = FoldResult(
-                        "failed", fit_time=time.monotonic() - began, exception=error
-                    )
-                if result.status == "timed_out" and self._stopped():
-                    return
-                self._keep(trial, index, result)
-                previous = trial if result.starts else previous
 
     def report(self) -> BatchReport:
         return self._report([trial for trial in self._trials.values() if _is_over(trial)])
 
     def forfeit(self) -> BatchReport:
         """The report if every candidate still running were pruned now."""
-        return self._report(list(self._trials.values()))
+        return self._report([trial for trial in self._trials.values() if not trial.shed])
 
     def solutions(self) -> Solutions:
         return {
@@ -134,6 +138,41 @@ class BatchRun:
 
     def _live(self) -> list[_Trial]:
         return [trial for trial in self._trials.values() if not trial.dropped]
+
+    def _allowance(self, index: int) -> float:
+        """The seconds for a fold after which the batch has proved far too long.
+
+        Later folds get more, as there is more work to lose.
+        """
+        if self._steps >= self._n_folds:
+            return math.inf
+        return min(_LONGEST_BATCH, self.batch.seconds_left / 2) * (index + 1) / self._n_folds
+
+    def _shed(self, position: int) -> None:
+        """Leave the rest to a later batch, so that the trials before them finish in good time."""
+        with self._lock:
+            for trial in list(self._trials.values())[position:]:
+                if not _is_over(trial):
+                    trial.dropped = trial.shed = True
+
+    def _advance(self, trial: _Trial, walk: _Walk) -> bool:
+        """Solve the trial on the walk's fold. False if the batch ran out of time instead."""
+        if trial.folds[walk.index].exact:  # as a race's first round can be
+            trial.left -= 1
+            return True
+        began = time.monotonic()
+        if self._stopped() or began >= walk.deadline:
+            return False
+        try:
+            result = self._evaluate(trial, walk)
+        except Exception as error:
+            result = FoldResult("failed", fit_time=time.monotonic() - began, exception=error)
+        if result.status == "timed_out" and (self._stopped() or time.monotonic() >= walk.deadline):
+            return False
+        self._keep(trial, walk.index, result)
+        if result.starts:
+            walk.previous = trial
+        return True
 
     def _starts(self, trial: _Trial, index: int, previous: _Trial | None) -> tuple[Start, ...]:
         """Its own loose solution, else its source's, else that of the last one solved here."""
@@ -150,27 +189,30 @@ class BatchRun:
             trial.source = source
         return starts
 
-    def _evaluate(
-        self, trial: _Trial, index: int, starts: tuple[Start, ...], threads: int, loose: bool
-    ) -> FoldResult:
+    def _evaluate(self, trial: _Trial, walk: _Walk) -> FoldResult:
         task, model, began = trial.task, trial.task.setup.model, time.monotonic()
         if task.fault is not None:
             return FoldResult("failed", exception=task.fault)
-        fold = self._runner.folds.get(task.setup, index)
+        fold = self._runner.folds.get(task.setup, walk.index)
         # Shared preprocessing is not held against the candidate that happens to come first.
         prepared = time.monotonic()
+        time_left = self.batch.trial_time_limit - trial.spent
         context = TrainContext(
-            starts=starts,
-            deadline=min(self._end, prepared + self.batch.trial_time_limit - trial.spent),
-            threads=threads,
+            starts=self._starts(trial, walk.index, walk.previous),
+            deadline=min(self._end, walk.deadline, prepared + time_left),
+            threads=walk.threads,
             workspace=self._runner.workspace(),
             path_end=task.path_end,
             cancel=self._cancel,
         )
-        fit = train_loosely(model, fold, context) if loose else model.train(fold.data, context)
+        if walk.loose:
+            fit, exact = train_loosely(model, fold, context)
+        else:
+            fit, exact = model.train(fold.data, context), True
         trained = time.monotonic()
         result = score_fit(self._objective, model, fold, fit)
         result.fit_time, result.solve_time = trained - began, trained - prepared
+        result.exact = exact
         return result
 
     def _keep(self, trial: _Trial, index: int, result: FoldResult) -> None:
@@ -187,9 +229,12 @@ class BatchRun:
         if not scores:
             return
         front = max(scores.values(), key=sum)
-        leader = self.leader or (front if len(front) == self._n_folds else ())
+        leader = self.leader
+        if not leader and len(front) < self._n_folds:
+            return
+        yardstick = racing.Yardstick(leader or front, self._objective.test_rows)
         for trial, own in scores.items():
-            if any(racing.is_hopeless(own, rival, leader) for rival in (self.leader, front)):
+            if any(yardstick.is_hopeless(own, rival) for rival in (leader, front)):
                 trial.dropped = trial.pruned = True
 
     def _steering_scores(self, trial: _Trial) -> list[float]:
@@ -223,7 +268,7 @@ _UNSOLVED = FoldResult()
 
 
 def _is_over(trial: _Trial) -> bool:
-    return trial.dropped or trial.left == 0
+    return not trial.shed and (trial.dropped or trial.left == 0)
 
 
 def out_of_fold(
@@ -241,7 +286,7 @@ def out_of_fold(
         with config_context(**objective.config):
             fold = Fold(objective, setup, index)
             fit = setup.model.train(fold.data, context)
-            return fold.preprocessing.restore(fit.machine.decide(fit.held_out))
+            return fold.preprocessing.restore(held_out(fit))
 
     with blas_threads(1), ThreadPoolExecutor(workers) as pool:
         try:

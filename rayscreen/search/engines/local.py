@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.cores import available_cores, blas_threads, workspace_bytes
@@ -40,6 +42,7 @@ class _Scheduler:
         self._n_folds = len(objective.folds)
         self._runner = TrialRunner(objective, "local", workspace_bytes(cores))
         self._jobs: dict[Future[None], BatchRun] = {}
+        self._finished: SimpleQueue[Future[None]] = SimpleQueue()
         self._jobs_left: Counter[BatchRun] = Counter()
         self._load = 0  # jobs running or queued; the threads read it
 
@@ -49,8 +52,8 @@ class _Scheduler:
                 pass
             if not self._jobs:
                 return
-            finished, _ = wait(self._jobs, _WAKE_SECONDS, FIRST_COMPLETED)
-            for job in finished:
+            with suppress(Empty):
+                job = self._finished.get(timeout=_WAKE_SECONDS)
                 job.result()
                 self._finish(self._jobs.pop(job))
 
@@ -62,11 +65,15 @@ class _Scheduler:
         self._jobs_left[run] = 1 if run.batch.race else self._n_folds
         self._load += self._jobs_left[run]
         if run.batch.race:
-            self._jobs[self._pool.submit(self._race, run)] = run
+            self._watch(self._pool.submit(self._race, run), run)
         else:
             for fold in range(self._n_folds):
-                self._jobs[self._pool.submit(self._solve, run, fold)] = run
+                self._watch(self._pool.submit(self._solve, run, fold), run)
         return True
+
+    def _watch(self, job: Future[None], run: BatchRun) -> None:
+        self._jobs[job] = run
+        job.add_done_callback(self._finished.put)
 
     def _finish(self, run: BatchRun) -> None:
         self._load -= 1

@@ -1,0 +1,161 @@
+import signal
+import threading
+
+import numpy as np
+import pytest
+from scipy.stats import loguniform
+from sklearn.model_selection import KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_info
+
+from rayscreen import SVR, RayscreenError, SearchCV
+from rayscreen.models.registry import MODELS
+from rayscreen.search.objective import Objective
+from rayscreen.search.samplers import SAMPLERS
+from tests.search.problems import FOLDS, GRID, objective, regression, search
+
+RANGES = {"C": loguniform(0.1, 100), "gamma": loguniform(0.01, 1)}
+EASY = {"kernel": ["rbf"], "C": [1.0]}
+ENDLESS = {"kernel": ["poly"], "degree": [9], "C": [1e6], "gamma": [1.0], "coef0": [1.0]}
+
+
+def unscaled():
+    rng = np.random.default_rng(0)
+    X, y = rng.uniform(0, 3, (900, 4)), rng.normal(size=900)
+    return Objective(SVR(), X, y, FOLDS.split(X))
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_one_worker_repeats_exactly(sampler):
+    spec = GRID if sampler == "grid" else RANGES
+    runs = [search(None, spec, sampler=sampler, n_trials=14, seed=3, workers=1) for _ in range(2)]
+    first, second = ([(r.params, r.score, r.source_trial) for r in run.results] for run in runs)
+    assert first == second
+    assert sum(source is not None for _, _, source in first) == 13
+
+
+def test_the_number_of_workers_changes_no_candidate_or_score():
+    one, many = (
+        search(None, RANGES, sampler="random", n_trials=12, seed=0, workers=workers).results
+        for workers in (1, 7)
+    )
+    assert [r.params for r in one] == [r.params for r in many]
+    assert [r.score for r in one] == pytest.approx([r.score for r in many], rel=5e-3)
+
+
+def test_preprocessing_is_fitted_once_a_fold_on_its_training_rows():
+    sizes = []
+
+    class Counting(StandardScaler):
+        def fit(self, X, y=None):
+            sizes.append(len(X))
+            return super().fit(X)
+
+    grid = {"svr__C": [0.1, 1, 10], "counting__with_mean": [True, False]}
+    SearchCV(make_pipeline(Counting(), SVR()), grid, "pso", cv=3, n_jobs=2).fit(*regression())
+    assert sizes == [60] * 6 + [90]
+
+
+def test_the_process_is_left_as_it_was():
+    def state():
+        limits = [pool["num_threads"] for pool in threadpool_info()]
+        return limits, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+
+    search()
+    before = state()
+    search(workers=3)
+    assert state() == before
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("rayscreen_")]
+
+
+def test_a_trial_over_its_limit_is_timed_out_and_the_search_goes_on():
+    outcome = search(unscaled(), [ENDLESS, EASY], trial_time_limit=1.5)
+    assert [result.status for result in outcome.results] == ["timed_out", "ok"]
+    assert outcome.best.number == 1
+
+
+def test_an_unconverged_trial_never_wins():
+    outcome = search(None, [{"C": [10.0], "max_iter": [5]}, {"C": [1e-3]}])
+    assert [result.status for result in outcome.results] == ["unconverged", "ok"]
+    assert outcome.best.number == 1
+
+
+def test_the_time_budget_keeps_what_finished():
+    outcome = search(None, RANGES, sampler="random", n_trials=10**6, time_budget=1.0)
+    assert outcome.stopped_by == "time_budget"
+    assert {result.status for result in outcome.results} == {"ok"}
+
+
+def test_the_time_budget_holds_inside_a_solve():
+    with pytest.raises(RayscreenError, match="no trial finished within"):
+        search(unscaled(), ENDLESS, time_budget=0.2)
+
+
+def test_an_endless_candidate_does_not_take_its_batch_past_the_budget():
+    outcome = search(unscaled(), [{"C": [0.1, 0.2]}, ENDLESS], workers=1, time_budget=2.0)
+    assert outcome.stopped_by == "time_budget"
+    assert [result.number for result in outcome.results] == [0, 1]
+
+
+def test_ctrl_c_stops_a_solve_and_keeps_the_finished_trials():
+    def interrupt_soon(progress):
+        if progress.done:
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+
+    # With this seed the swarm, which asks for one candidate at a time, begins with the easy one.
+    outcome = search(unscaled(), [EASY, ENDLESS], interrupt_soon, sampler="pso", seed=1, workers=1)
+    assert outcome.stopped_by == "interrupt"
+    assert [result.params["kernel"] for result in outcome.results] == ["rbf"]
+
+
+def test_ctrl_c_reaches_the_caller_of_searchcv_with_the_results_kept():
+    calls = []
+
+    def scorer(estimator, X, y):
+        calls.append(1)
+        if len(calls) == 7:
+            signal.raise_signal(signal.SIGINT)
+        return estimator.score(X, y)
+
+    searching = SearchCV(SVR(), RANGES, "pso", 500, cv=2, scoring=scorer, n_jobs=1)
+    with pytest.raises(KeyboardInterrupt):
+        searching.fit(*regression())
+    assert 3 <= len(searching.cv_results_["params"]) < 500
+    assert searching.best_params_ in searching.cv_results_["params"]
+
+
+@pytest.mark.parametrize("sampler", ["grid", "random"])
+def test_a_race_prunes_most_and_keeps_the_winner_exact(sampler):
+    grid = {"C": [0.1, 1.0, 10.0, 100.0], "gamma": [0.003, 0.03, 0.3, 3.0], "epsilon": [0.05, 0.2]}
+    problem = objective(300, cv=KFold(5))
+    options = {"sampler": sampler, "n_trials": 32, "seed": 0, "workers": 2}
+    spec = grid if sampler == "grid" else RANGES
+    full, raced = search(problem, spec, **options), search(problem, spec, race=True, **options)
+    finished = [result for result in raced.results if result.status == "ok"]
+    pruned = [result for result in raced.results if result.status == "pruned"]
+    assert len(finished) + len(pruned) == 32
+    assert len(pruned) > 10
+    assert all(np.isnan(result.score) for result in pruned)
+    assert raced.best.score == pytest.approx(full.best.score, rel=2e-3)
+    for result in finished:
+        assert result.score == pytest.approx(full.results[result.number].score, rel=2e-3)
+
+
+def test_a_race_on_noiseless_data_is_not_misled_by_loose_solves():
+    X = np.random.default_rng(0).uniform(-2, 2, (150, 1))
+    problem = Objective(SVR(tol=1e-6), X, np.sin(X[:, 0]), FOLDS.split(X), "neg_mean_squared_error")
+    grid = {"C": [1.0, 10.0], "gamma": [0.3, 1.0], "epsilon": [1e-2, 1e-3, 1e-4]}
+    raced, full = search(problem, grid, race=True), search(problem, grid)
+    assert full.results[raced.best.number].score == pytest.approx(full.best.score, rel=2e-3)
+
+
+@pytest.mark.parametrize("model", ["twsvr", "svc", "twsvm"])
+def test_every_family_can_race(model):
+    X, y = regression(200)
+    y = 1000 * y if model == "twsvr" else y > 0
+    problem = Objective(MODELS[model](), X, y, KFold(5).split(X))
+    grid = {"C": [0.1, 1.0, 10.0], "gamma": [0.03, 0.3, 30.0]}
+    raced, full = search(problem, grid, race=True), search(problem, grid)
+    assert "pruned" in {result.status for result in raced.results}
+    assert raced.best.score == pytest.approx(full.best.score, rel=2e-3)

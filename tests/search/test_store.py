@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from rayscreen.search.store import SolutionStore, place_of
+from tests.search.problems import objective
+
+PROBLEM = objective()
+
+
+def place(**params):
+    return place_of(PROBLEM.resolve(params))
+
+
+def nearest(stored, **params):
+    store = SolutionStore()
+    store.add("payload", 1, {number: place(**each) for number, each in enumerate(stored)})
+    found = store.nearest(place(**params))
+    return found and found.trial
+
+
+def test_distance_is_in_logarithms_and_prefers_a_smaller_c():
+    assert nearest([{"C": 1}, {"C": 30}], C=12) == 1
+    assert nearest([{"C": 4}, {"C": 1}], C=2) == 1
+
+
+def test_epsilon_counts_for_less_than_c_or_gamma():
+    target = {"C": 2, "gamma": 2, "epsilon": 2}
+    assert nearest([{**target, name: 1} for name in target], **target) == 2
+
+
+@pytest.mark.parametrize(
+    "other", [{"kernel": "poly"}, {"model": "twsvr"}, {"standardscaler__with_std": False}]
+)
+def test_solutions_stay_within_a_family(other):
+    assert nearest([other]) is None
+    assert nearest([{}, other], **other) == 1
+
+
+@pytest.mark.parametrize("cap", [{"max_bytes": 4000}, {"max_trials": 40}])
+def test_the_oldest_go_when_the_store_is_full(cap):
+    store, evicted = SolutionStore(**cap), []
+    store.on_evict = evicted.append
+    values = 10 ** np.random.default_rng(0).uniform(-3, 3, 200)
+    for number, C in enumerate(values):
+        store.add(number, 100, {number: place(C=C)})
+    assert (store.nbytes, len(store), evicted) == (4000, 40, list(range(160)))
+    found = [store.nearest(place(C=C)).payload for C in values]
+    assert found[160:] == list(range(160, 200))
+    assert min(found) >= 160
+    store.clear()
+    assert (store.nbytes, store.nearest(place()), len(evicted)) == (0, None, 200)
