@@ -137,6 +137,8 @@ def _score_lines(summary: Summary) -> list[tuple[str, str]]:
         (f"{name:<{width}}  {_number(score):<9} {remark}".rstrip(), style)
         for name, score, remark, style in rows
     ]
+    if summary.test_score is None and summary.rows_tested:
+        lines.append((f"The test {metric} is undefined: the test rows are too few or alike.", ""))
     others = [
         f"{name} {_number(score)}"
         for name, score in summary.test_scores.items()

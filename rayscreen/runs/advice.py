@@ -14,6 +14,7 @@ from rayscreen.search.space import Edge
 FLAT_SHARE = 0.01  # predictions that vary less than this share of the target are a constant
 SAMPLE_ROWS = 500
 FEW_TEST_ROWS = 50
+FEW_TEST_GROUPS = 10
 MANY_LOST_SHARE = 0.2
 
 
@@ -27,7 +28,7 @@ def advise(
         advice += _about_baselines(job, assessment)
     advice += [_about_an_edge(edge) for edge in job.space.edges(outcome.best.params)]
     if assessment is not None and not job.plan.outer:
-        advice += _about_few_rows(len(assessment.predictions.rows))
+        advice += _about_a_small_test(job, assessment.predictions.rows)
     return advice
 
 
@@ -76,9 +77,13 @@ def _about_an_edge(edge: Edge) -> str:
     )
 
 
-def _about_few_rows(count: int) -> Iterator[str]:
-    if count < FEW_TEST_ROWS:
-        yield f"The test score rests on only {count} rows. --nested 5 tests on many more."
+def _about_a_small_test(job: Job, rows: np.ndarray) -> Iterator[str]:
+    groups = job.dataset.groups
+    remedy = "--nested 5 tests on many more."
+    if groups is not None and (count := len(np.unique(groups[rows]))) < FEW_TEST_GROUPS:
+        yield f"The test score rests on few groups ({count}). {remedy}"
+    elif len(rows) < FEW_TEST_ROWS:
+        yield f"The test score rests on few rows ({len(rows)}). {remedy}"
 
 
 def _about_lost_trials(outcome: SearchOutcome) -> Iterator[str]:

@@ -17,6 +17,7 @@ REPEATS = 3
 MAX_COLUMNS = 50
 FEWEST_ROWS, MOST_ROWS = 200, 2000
 OPERATIONS = 2e9  # between those limits, as many rows are used as this much arithmetic allows
+KERNEL_OPERATIONS = 10  # what one kernel value costs, besides its distance
 
 
 def permutation_importance(job: Job, winner: Trained) -> list[dict[str, Any]]:
@@ -49,8 +50,9 @@ def permutation_importance(job: Job, winner: Trained) -> list[dict[str, Any]]:
 
 
 def _operations_per_row(expansion: Expansion) -> int:
-    kernel_cost = 0 if expansion.vectors is None else len(expansion.weights) * 10
-    return 1 + kernel_cost + np.size(expansion.vectors) + expansion.weights.size
+    vectors = expansion.vectors
+    kernel = 0 if vectors is None else vectors.size + KERNEL_OPERATIONS * vectors.shape[0]
+    return 1 + kernel + expansion.weights.size
 
 
 def _likeliest_columns(features: np.ndarray, owners: np.ndarray, outputs: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from sklearn.datasets import load_diabetes
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
+from rayscreen.errors import RayscreenError
 from rayscreen.models.registry import MODELS
 from rayscreen.runs.encoder import TableEncoder, needs_scaling
 from rayscreen.runs.metrics import Metric, Predictions, choose_metric, metrics_for
@@ -23,6 +24,9 @@ from rayscreen.runs.tables.table import ReadOptions, Table, find_columns
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Params
 from rayscreen.search.space import Space, make_space
+
+# Beyond these, squared errors overflow or vanish.
+SMALLEST_TARGET, LARGEST_TARGET = 1e-100, 1e100
 
 
 @dataclass(frozen=True)
@@ -94,8 +98,10 @@ class Scaling:
 
 def make_jobs(options: TuneOptions) -> list[Job]:
     # The space comes first: its faults are found without reading a large file.
-    models = make_space(options.space, n_features=1, models=options.model).models
-    classification = is_classifier(MODELS[models[0]]())
+    space = make_space(options.space, n_features=1, models=options.model)
+    if any(params.get("kernel") == "precomputed" for params in space.probes()):
+        raise RayscreenError("a precomputed kernel cannot be used on a table: pass it to SearchCV")
+    classification = is_classifier(MODELS[space.models[0]]())
     table = _read(options)
     targets = find_columns(list(table.frame.columns), options.target)
     roles = Roles(
@@ -129,7 +135,10 @@ def _make_job(table: Table, roles: Roles, options: TuneOptions) -> Job:
     dataset = select(table, roles)
     if dataset.weights is not None:
         # A weight multiplies C, so the space's range of C suits only weights of about 1.
-        dataset = replace(dataset, weights=dataset.weights / dataset.weights.mean())
+        weights = dataset.weights / dataset.weights.max()
+        dataset = replace(dataset, weights=weights / weights.mean())
+    if not roles.classification:
+        _check_magnitude(dataset)
     metrics = metrics_for(dataset.target, roles.classification)
     metric = metrics[choose_metric(options.metric, dataset.target, roles.classification)]
     dimension = TableEncoder().fit(dataset.features).encoding_.dimension
@@ -142,3 +151,12 @@ def _make_job(table: Table, roles: Roles, options: TuneOptions) -> Job:
         metrics=metrics,
         plan=make_plan(dataset, options, roles.classification),
     )
+
+
+def _check_magnitude(dataset: Dataset) -> None:
+    largest = np.abs(dataset.target).max()
+    if not SMALLEST_TARGET <= largest <= LARGEST_TARGET:
+        raise RayscreenError(
+            f"the target {dataset.target_name!r} reaches a size of {largest:.3g}, outside "
+            f"{SMALLEST_TARGET:g} to {LARGEST_TARGET:g}: change its units, or take its logarithm"
+        )

@@ -55,7 +55,7 @@ REGRESSION_METRICS = {
     "rmse": Metric("RMSE", "neg_root_mean_squared_error", metrics.root_mean_squared_error),
     "mae": Metric("MAE", "neg_mean_absolute_error", metrics.mean_absolute_error),
     "mse": Metric("MSE", "neg_mean_squared_error", metrics.mean_squared_error),
-    "r2": Metric("R²", "r2", metrics.r2_score),
+    "r2": Metric("R²", "r2", partial(metrics.r2_score, force_finite=False)),
     "mape": Metric(
         "MAPE", "neg_mean_absolute_percentage_error", metrics.mean_absolute_percentage_error
     ),

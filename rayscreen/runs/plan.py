@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rayscreen.errors import RayscreenError
 from rayscreen.runs.options import LEAVE_ONE_OUT, TuneOptions
-from rayscreen.runs.splits import Rows, Split, Splitter
+from rayscreen.runs.splits import COPIES, GROUPS, ROWS, Rows, Split, Splitter
 from rayscreen.runs.tables.selection import Dataset
 
 DEFAULT_GAP_SHARE = 0.01
 # A score such as R² is undefined or wild on fewer rows than this.
 MIN_ROWS_FOR_A_SCORE = 5
+MAX_FOLDS_TIMES_ROWS = 100_000_000  # each fold holds a number for every row
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,20 @@ def make_plan(dataset: Dataset, options: TuneOptions, classification: bool) -> P
     rows = np.arange(dataset.rows_used)
     share = options.held_out_share
     split = splitter.hold_out(rows, share) if share else (rows, rows[:0])
-    main = _stage(splitter, split, options)
+    _check_size(splitter, options)
+    main = _stage(splitter, split, dataset.target, options)
     outer_splits = splitter.folds(rows, options.nested) if options.nested else []
-    outer = [_stage(splitter, split, options) for split in outer_splits]
+    outer = [_stage(splitter, split, dataset.target, options) for split in outer_splits]
     return Plan(main, outer, _describe(main, splitter, options))
 
 
 def _splitter(dataset: Dataset, options: TuneOptions, classification: bool) -> Splitter:
-    units, unit_name = np.arange(dataset.rows_used), "rows"
+    units, unit_name = np.arange(dataset.rows_used), ROWS
     if dataset.groups is not None:
-        units, unit_name = dataset.groups, "groups"
+        units, unit_name = dataset.groups, GROUPS
     # Copies of a row have the same time too, so forward splits never part them.
     elif dataset.duplicates is not None and not (options.time or options.split_duplicates):
-        units, unit_name = dataset.duplicates, "distinct rows"
+        units, unit_name = dataset.duplicates, COPIES
     classes = _ranks(dataset.target) if classification else None
     if dataset.times is None:
         return Splitter(units, unit_name, classes, seed=options.seed)
@@ -66,21 +69,32 @@ def _ranks(values: np.ndarray) -> Rows:
     return np.unique(values, return_inverse=True)[1]
 
 
-def _stage(splitter: Splitter, split: Split, options: TuneOptions) -> Stage:
+def _stage(splitter: Splitter, split: Split, target: np.ndarray, options: TuneOptions) -> Stage:
     tuning, test = split
     if options.cv == LEAVE_ONE_OUT:
         return Stage(tuning, test, splitter.leave_one_out(tuning), pooled=True)
     folds = splitter.folds(tuning, int(options.cv), options.repeats)
-    pooled = any(_too_thin(scored, splitter) for _, scored in folds)
+    pooled = any(_too_thin(target[scored], splitter) for _, scored in folds)
     return Stage(tuning, test, folds, pooled, options.repeats)
 
 
-def _too_thin(scored: Rows, splitter: Splitter) -> bool:
-    """Whether a fold's own score would mean little: it has very few rows, or lacks a class."""
-    if len(scored) < MIN_ROWS_FOR_A_SCORE:
-        return True
-    classes = splitter.classes
-    return classes is not None and len(np.unique(classes[scored])) <= classes.max()
+def _too_thin(scored: np.ndarray, splitter: Splitter) -> bool:
+    """Whether a fold's targets are too few, all equal or short of a class to score on their own."""
+    values_needed = 2 if splitter.classes is None else splitter.classes.max() + 1
+    return len(scored) < MIN_ROWS_FOR_A_SCORE or len(np.unique(scored)) < values_needed
+
+
+def _check_size(splitter: Splitter, options: TuneOptions) -> None:
+    if options.cv == LEAVE_ONE_OUT:
+        each = len(np.unique(splitter.units))
+    else:
+        each = int(options.cv) * options.repeats
+    folds, rows = each * (1 + (options.nested or 0)), len(splitter.units)
+    if folds * rows > MAX_FOLDS_TIMES_ROWS:
+        raise RayscreenError(
+            f"{folds:,} folds of {rows:,} rows are over the limit of {MAX_FOLDS_TIMES_ROWS:,} in "
+            "all: lower --cv, --repeats or --nested"
+        )
 
 
 def _describe(main: Stage, splitter: Splitter, options: TuneOptions) -> str:
@@ -99,8 +113,8 @@ def _describe(main: Stage, splitter: Splitter, options: TuneOptions) -> str:
         sentences.append(f"The test score is from {options.nested} outer folds, a search in each.")
     if forward:
         sentences.append(f"Time steps left out before each scored period: {splitter.gap:,}.")
-    if splitter.unit_name == "groups":
+    if splitter.unit_name == GROUPS:
         sentences.append("No group is on both sides of a split.")
-    if splitter.unit_name == "distinct rows":
+    if splitter.unit_name == COPIES:
         sentences.append("Copies of a row stay on one side of every split.")
     return " ".join(sentences)

@@ -13,6 +13,8 @@ Rows = NDArray[np.intp]
 Split = tuple[Rows, Rows]  # rows to fit on, rows to score on
 
 MIN_TRAINING_ROWS = 2
+# What a unit is, as messages call it.
+ROWS, GROUPS, COPIES = "rows", "groups", "distinct rows"
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Splitter:
     """
 
     units: NDArray[np.intp]
-    unit_name: str = "rows"
+    unit_name: str = ROWS
     classes: NDArray[np.intp] | None = None
     steps: NDArray[np.intp] | None = None  # each row's rank among the distinct times
     gap: int = 0
@@ -67,7 +69,7 @@ class Splitter:
         if count < at_least:
             raise RayscreenError(
                 f"too few {self.unit_name}: {count} cannot be split into {at_least} parts "
-                "(see --cv and --test-size)"
+                f"(see {self._remedies()})"
             )
         order = random.permutation(count)
         if self.classes is not None:
@@ -94,18 +96,24 @@ class Splitter:
         )
 
     def _checked(self, fitted: Rows, scored: Rows) -> Split:
-        options = "--cv and --test-size" if self.steps is None else "--cv, --test-size and --gap"
         if len(fitted) < MIN_TRAINING_ROWS or len(scored) == 0:
             raise RayscreenError(
                 f"too few {self.unit_name}: a split leaves {len(fitted)} rows to fit on and "
-                f"{len(scored)} to score on (see {options})"
+                f"{len(scored)} to score on (see {self._remedies()})"
             )
         if self.classes is not None and np.ptp(self.classes[fitted]) == 0:
             raise RayscreenError(
                 "a split leaves only one class to fit on: the others have too few "
-                f"{self.unit_name} (see {options})"
+                f"{self.unit_name} (see {self._remedies()})"
             )
         return fitted, scored
+
+    def _remedies(self) -> str:
+        if self.steps is not None:
+            return "--cv, --test-size and --gap"
+        if self.unit_name == COPIES:
+            return "--cv, --test-size and --split-duplicates"
+        return "--cv and --test-size"
 
 
 def _rarest_class(classes: Rows, unit: Rows) -> Rows:
@@ -123,7 +131,7 @@ def _period_starts(steps: Rows, shares: list[float]) -> Rows:
     if len(distinct) <= cuts:
         raise RayscreenError(
             f"too few distinct times: {len(distinct)} cannot be split into {cuts + 1} periods "
-            "(see --cv and --test-size)"
+            "(see --cv, --test-size and --gap)"
         )
     share_before = np.cumsum(sizes)[:-1] / len(steps)
     nearest = np.array([np.abs(share_before - share).argmin() for share in shares])

@@ -73,9 +73,9 @@ def tune(options: TuneOptions, observer: Observer) -> bool:
         except OSError as error:
             if not has_trials(root):
                 raise
-            raise RayscreenError(f"{error}. The trials are kept: {_to_resume(root)}") from error
+            raise RayscreenError(f"{error}. {_how_to_resume(root, options)}") from error
     if set(stops) != {"finished"}:
-        observer.say(f"The trials are kept: {_to_resume(root)}")
+        observer.say(_how_to_resume(root, options))
     return "interrupt" not in stops
 
 
@@ -142,22 +142,28 @@ def _run_one(run: _Run, observer: Observer) -> Summary:
     nested: list[Trained] = []
     if outcome.stopped_by != "interrupt":
         try:
-            nested = list(_outer_winners(run, observer))
+            nested, cut_short = _outer_winners(run, observer)
+            outcome = replace(outcome, stopped_by="time_budget") if cut_short else outcome
         except KeyboardInterrupt:
             outcome = replace(outcome, stopped_by="interrupt")
     observer.say("Fitting the winner on all rows, and testing it.")
     summary = conclude(run.job, outcome, nested, run.folder)
     observer.finished(run.folder, summary)
+    for warning in run.info.warnings:  # Again, as it undermines the scores just shown.
+        observer.warn(warning)
     return summary
 
 
-def _outer_winners(run: _Run, observer: Observer) -> Iterator[Trained]:
-    outer = run.searches()[1:]
+def _outer_winners(run: _Run, observer: Observer) -> tuple[list[Trained], bool]:
+    """Each outer fold's winner, and whether the time budget ended any of their searches."""
+    outer, winners, cut_short = run.searches()[1:], [], False
     for number, (stage, settings) in enumerate(outer, 1):
         outcome = _search(run, stage, settings, f"Outer fold {number}/{len(outer)}", observer)
         if outcome.stopped_by == "interrupt":
             raise KeyboardInterrupt
-        yield train(run.job, outcome.best.params, (stage.tuning, stage.test))
+        cut_short |= outcome.stopped_by == "time_budget"
+        winners.append(train(run.job, outcome.best.params, (stage.tuning, stage.test)))
+    return winners, cut_short
 
 
 def _search(
@@ -181,5 +187,9 @@ def _terminate_as_interrupt() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
 
 
-def _to_resume(root: Path) -> str:
-    return f"to go on, run  rayscreen tune --resume --out {shlex.quote(str(root))}"
+def _how_to_resume(root: Path, options: TuneOptions) -> str:
+    command = ["rayscreen", "tune", "--resume", "--out", str(root)]
+    for name in ("engine", "address", "workers"):  # A resume does not inherit these.
+        if (value := getattr(options, name)) != getattr(TuneOptions, name):
+            command += [f"--{name}", str(value)]
+    return f"The trials are kept. To go on: {shlex.join(command)}"

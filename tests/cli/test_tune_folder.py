@@ -46,15 +46,26 @@ RESUME = ["--resume", "--out", "run", "--engine", "local"]
         ("data.csv --out short.csv/run", "short.csv"),
         ("data.csv --resume", "no run runs/data"),
         ("data.csv --resume --out new/run", "no run to resume"),
+        ("data.csv --space space.yaml", "precomputed"),
+        ("data.csv --target vast", "change its units"),
+        ("data.csv --cv 1000 --nested 1000", "over the limit"),
+        ("data.csv --features site --target site2", "--split-duplicates"),
         ("data.csv --colour", "--colour"),
     ],
 )
 def test_a_refusal_is_one_line_and_leaves_nothing(capsys, arguments, cause):
     # The engine is Ray, which would announce itself if it were started first.
-    write(wave()[["a", "b"]].assign(flat=1, site=["p", "q", "r"] * 50, y=wave().y))
+    odd = {
+        "flat": 1,
+        "site": ["p", "q", "r"] * 50,
+        "site2": [1, 2, 4] * 50,
+        "vast": wave().c * 1e120,
+    }
+    write(wave()[["a", "b"]].assign(**odd, y=wave().y))
+    space("kernel: precomputed")
     write(wave(5), "short.csv")
     assert cause in refusal(capsys, *arguments.split())
-    assert sorted(path.name for path in Path().iterdir()) == ["data.csv", "short.csv"]
+    assert sorted(path.name for path in Path().iterdir()) == ["data.csv", "short.csv", "space.yaml"]
 
 
 @pytest.mark.parametrize("out", [[], ["--out", "deep/run"], ["--target", "c,y"]])
@@ -143,7 +154,7 @@ def test_a_time_budget_ends_the_search_with_a_model(capsys):
     run = tune(wave(), "--sampler", "pso", "--trials", "1000000", "--time-budget", "2s")
     assert run.summary["stopped_by"] == "time_budget"
     assert run.summary["test_score"] > 0
-    assert "--resume --out run" in capsys.readouterr().out
+    assert "--resume --out run --engine local --workers 1" in capsys.readouterr().out
 
 
 def test_racing_prunes_and_finds_the_same_winner():

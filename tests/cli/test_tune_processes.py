@@ -85,7 +85,9 @@ def test_sigterm_writes_the_best_model():
     assert RUN.model.target == "y"
 
 
-def test_a_disk_that_refuses_the_model_loses_no_trial():
+def test_a_disk_that_refuses_the_model_loses_no_trial(monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # The limit would cut .pyc files short.
+
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
 

@@ -225,3 +225,15 @@ def test_a_constant_winner_is_pointed_out():
 def test_a_winner_that_a_linear_model_beats_is_pointed_out():
     frame = wave().assign(y=lambda table: table.a - table.b)
     assert "ridge model is at least as good" in advice(tune(frame, *space()))
+
+
+def test_folds_with_a_constant_target_do_not_inflate_r2():
+    run = tune(wave(80).assign(y=[5.0, 7.0] + [0.0] * 78), "--metric", "r2", "--test-size", "0")
+    known = run.predictions("tuning")
+    pooled = metrics.r2_score(known.actual, known.predicted)
+    assert run.summary["cv_score"] == pytest.approx(pooled, abs=0.01)
+
+
+def test_a_column_that_gives_the_target_away_is_named_last(capsys):
+    tune(wave().assign(twice=lambda table: 2 * table.y), "--target", "y")
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Warning: 'twice'")
