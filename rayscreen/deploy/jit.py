@@ -11,16 +11,17 @@ from numba.extending import intrinsic, overload
 
 # Sums may be reordered, which vectorises them, but NaN and infinity keep their meaning.
 _FLAGS: dict[str, Any] = {
-    "nogil": True,
     "fastmath": {"reassoc", "contract", "nsz", "arcp"},
     "error_model": "numpy",
+    "no_cfunc_wrapper": True,
 }
+_Decorator = Callable[[Callable[..., Any]], Any]
 
-# For what Python calls, cached on disk; and for the parts of those, which need no wrapper.
-compiled: Callable[[Callable[..., Any]], Any] = numba.njit(cache=True, **_FLAGS)
-part: Callable[[Callable[..., Any]], Any] = numba.njit(
-    no_cpython_wrapper=True, no_cfunc_wrapper=True, **_FLAGS
-)
+# Long loops release the GIL. For one pass over a vector, winning it back would cost more.
+compiled: _Decorator = numba.njit(cache=True, nogil=True, **_FLAGS)
+brief: _Decorator = numba.njit(cache=True, **_FLAGS)
+# Only compiled code may call a part.
+part: _Decorator = numba.njit(no_cpython_wrapper=True, **_FLAGS)
 
 _SAME_SIZE = {types.float32: types.int32, types.int32: types.float32, types.int64: types.float64}
 
@@ -62,5 +63,4 @@ def _half_power(t: Any) -> Any:
             value = value * fraction + coefficients[k]
         return value * reinterpret(whole((bias - nearest) << shift))
 
-    # numba wants the stub's signature and the implementation's to be the same.
     return polynomial

@@ -138,7 +138,7 @@ class Tiles:
     def __init__(self, kernel: Kernel, points: Points, dtype: Any, threads: int) -> None:
         self.dtype, self.threads, self.size = dtype, threads, points.shape[0]
         self.points, self.squared = points, kernel.name == "rbf"
-        self.direct = kernel.name != "precomputed" and is_direct(kernel, points)
+        self.direct = is_direct(kernel, points)
         self.plain = None if _is_rescaled(kernel, points) else KernelColumns(kernel, points)
         if self.direct:
             self.columns = np.ascontiguousarray(points.T)

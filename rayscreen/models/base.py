@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any, Self
 
-import numpy as np
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -15,10 +14,11 @@ from rayscreen.deploy.machine import Machine
 from rayscreen.deploy.tiles import usable_threads
 from rayscreen.models.inputs import ACCEPTED, training_set
 from rayscreen.models.parameters import check_parameter
-from rayscreen.models.training import Fit, TrainContext, TrainingSet
+from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
 from rayscreen.qp.buffers import DEFAULT_BUDGET
+from rayscreen.qp.constants import Constants
 from rayscreen.qp.problem import Options, Problem, Solution
-from rayscreen.qp.solve import solve
+from rayscreen.qp.solve import TINY, polished, solve
 
 
 class ScreenedEstimator(BaseEstimator, ABC):
@@ -39,7 +39,12 @@ class ScreenedEstimator(BaseEstimator, ABC):
         """Train on rows `X` and targets `y`. A weight multiplies its row's C."""
         self.check_params()
         data = self.prepare(X, y, sample_weight)
-        fit = self.train(data, TrainContext(threads=usable_threads()))
+        megabytes = getattr(self, "cache_size", None)
+        workspace = Workspace(DEFAULT_BUDGET if megabytes is None else int(megabytes * 2**20))
+        fit = self.train(data, TrainContext(threads=usable_threads(), workspace=workspace))
+        if getattr(self, "verbose", False):
+            for solution in fit.solutions:
+                print(f"{solution.iterations} steps, duality gap {solution.gap:.3g}")
         if not fit.converged:
             warnings.warn(
                 f"{type(self).__name__} stopped before reaching tol={self.tol}: scale the "
@@ -110,15 +115,15 @@ class ScreenedEstimator(BaseEstimator, ABC):
         return Kernel(self.kernel, gamma)
 
     def _options(self, context: TrainContext) -> Options:
+        shrinking = getattr(self, "shrinking", True)
         return Options(
             tol=float(self.tol),
             solver=self.solver,
             prove=bool(self.screening),
-            set_aside=bool(self.screening) and self.screening != "proved",
+            set_aside=bool(self.screening and self.screening != "proved" and shrinking),
             max_iter=int(self.max_iter),
             deadline=context.deadline,
             cancel=context.cancel,
-            threads=context.threads,
         )
 
     def _solve(self, problem: Problem, context: TrainContext, index: int = 0) -> Solution:
@@ -126,7 +131,12 @@ class ScreenedEstimator(BaseEstimator, ABC):
         start = context.starts[index] if index < len(context.starts) else None
         if start is not None and start.a.shape != problem.p.shape:
             start = None
-        return solve(problem, self._options(context), start)
+        options, constants = self._options(context), context.workspace.constants
+        known = constants[index].applied_to(problem) if index in constants else None
+        solution = solve(problem, options, start, known)
+        if options.prove and known is None and context.path_end and context.path_end > self.C:
+            constants[index] = Constants.prove(problem, solution, context.path_end / self.C)
+        return polished(problem, options, solution) if len(problem.p) <= TINY else solution
 
     def _outputs(self, X: Points) -> Array:
         """The expansion's outputs for rows that a user passed."""

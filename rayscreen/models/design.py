@@ -1,6 +1,7 @@
 """Q = K for SVR and SVC, and the way back from a solution to a prediction."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,16 @@ from rayscreen.deploy.machine import Expansion
 from rayscreen.models.training import TrainingSet
 from rayscreen.qp.buffers import Buffers
 from rayscreen.qp.factor import FactorGram
-from rayscreen.qp.gram import KernelGram, Sample
-from rayscreen.qp.problem import Gram
+from rayscreen.qp.gram import MatrixGram, Sample, kernel_gram
+from rayscreen.qp.problem import Gram, Solution
+from rayscreen.qp.solve import TINY
 
 _SINGLE_ROUNDING = 2.0**-24
 
 
 def precision(kernel: Kernel, sample: Sample, largest_bound: float, tol: float) -> Any:
     """float32, in which LIBSVM too keeps its kernel, unless its rounding would show at `tol`."""
-    if kernel.name == "linear":
+    if kernel.name == "linear" or sample.size <= TINY:
         return np.float64
     entry = float(sample.diagonal(kernel).max())
     rounding = _SINGLE_ROUNDING * sample.single_precision_loss(kernel)
@@ -38,22 +40,23 @@ class Design:
         if kernel.name == "linear":
             self.gram = FactorGram(sample.points[: sample.size])
         else:
-            self.gram = KernelGram(kernel, sample, dtype, buffers, threads)
+            self.gram = kernel_gram(kernel, sample, dtype, buffers, threads)
 
-    def held_out(self, a: Array) -> Array:
-        """K(held-out rows, training rows) @ a."""
+    def held_out(self, solution: Solution) -> Array:
+        """The solution's function on the held-out rows."""
         size = self.sample.size
-        if isinstance(self.gram, KernelGram):
-            return self.gram.all_outputs(a)[size:].copy()
-        points = self.sample.points
-        return points[size:] @ (a @ points[:size])
+        if isinstance(self.gram, MatrixGram):
+            return self.gram.all_outputs(solution.a)[size:] + solution.b
+        return self.sample.points[size:] @ solution.w + solution.b
 
 
-def expansion(kernel: Kernel, data: TrainingSet, duals: Array, intercepts: Any) -> Expansion:
-    """The functions Σᵢ duals[i, k] K(·, xᵢ) + intercepts[k], on their support vectors alone."""
-    intercepts = np.asarray(intercepts, np.float64)
+def expansion(
+    kernel: Kernel, data: TrainingSet, duals: Array, solutions: Sequence[Solution]
+) -> Expansion:
+    """The functions Σᵢ duals[i, k] K(·, xᵢ) + b, on their support vectors alone."""
+    intercepts = np.array([solution.b for solution in solutions])
     if kernel.name == "linear":
-        return Expansion(kernel, None, data.X.T @ duals, intercepts)
-    support = np.flatnonzero(duals.any(axis=1))
+        return Expansion(kernel, None, np.array([each.w for each in solutions]).T, intercepts)
+    support = duals.any(axis=1).nonzero()[0]
     vectors = data.rows[support] if kernel.name == "precomputed" else data.X[support]
     return Expansion(kernel, vectors, duals[support], intercepts)

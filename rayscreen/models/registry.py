@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import sklearn.svm
 
 from rayscreen.errors import RayscreenError
@@ -32,10 +33,15 @@ def from_sklearn(estimator: Any) -> ScreenedEstimator:
             f"SVC, or rayscreen's {', '.join(model.__name__ for model in MODELS.values())}"
         )
     known, defaults = family().get_params(), type(estimator)().get_params()
-    given = estimator.get_params()
-    for name, value in given.items():
-        if name not in known and value != defaults[name]:
+    changed = {
+        name: value
+        for name, value in estimator.get_params().items()
+        if not np.array_equal(value, defaults[name])
+    }
+    for name, value in changed.items():
+        # Turning off what we lack, as `probability=False` does, asks for nothing.
+        if name not in known and value is not False:
             raise RayscreenError(f"rayscreen's {family.__name__} cannot honour {name}={value!r}")
-    converted = family(**{name: value for name, value in given.items() if name in known})
+    converted = family(**{name: value for name, value in changed.items() if name in known})
     converted.check_params()
     return converted

@@ -36,6 +36,9 @@ class SVC(PairwiseClassifier):
         screening: bool | str = True,
         solver: str = "auto",
         max_iter: int = -1,
+        shrinking: bool = True,
+        cache_size: float | None = None,
+        verbose: bool | int = False,
     ) -> None:
         self.kernel = kernel
         self.C = C
@@ -49,6 +52,9 @@ class SVC(PairwiseClassifier):
         self.screening = screening
         self.solver = solver
         self.max_iter = max_iter
+        self.shrinking = shrinking
+        self.cache_size = cache_size
+        self.verbose = verbose
 
     def train(self, data: TrainingSet, context: TrainContext) -> Fit:
         kernel = self._kernel(data)
@@ -61,9 +67,8 @@ class SVC(PairwiseClassifier):
             problem = Problem(design.gram, p, 0.0, np.minimum(edge, 0), np.maximum(edge, 0), True)
             solutions.append(self._solve(problem, context, index))
             if data.held_out is not None:
-                held_out.append(design.held_out(solutions[-1].a) + solutions[-1].b)
-        intercepts = [solution.b for solution in solutions]
-        functions = expansion(kernel, data, _duals(data, solutions), intercepts)
+                held_out.append(design.held_out(solutions[-1]))
+        functions = expansion(kernel, data, _duals(data, solutions), solutions)
         machine = Machine(functions, "sign", data.classes)
         return Fit(machine, tuple(solutions), np.column_stack(held_out) if held_out else None)
 

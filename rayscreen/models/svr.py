@@ -33,6 +33,9 @@ class SVR(RegressorMixin, ScreenedEstimator):
         screening: bool | str = True,
         solver: str = "auto",
         max_iter: int = -1,
+        shrinking: bool = True,
+        cache_size: float | None = None,
+        verbose: bool | int = False,
     ) -> None:
         self.kernel = kernel
         self.C = C
@@ -45,6 +48,9 @@ class SVR(RegressorMixin, ScreenedEstimator):
         self.screening = screening
         self.solver = solver
         self.max_iter = max_iter
+        self.shrinking = shrinking
+        self.cache_size = cache_size
+        self.verbose = verbose
 
     def train(self, data: TrainingSet, context: TrainContext) -> Fit:
         kernel, bound, workspace = self._kernel(data), self.C * data.weights, context.workspace
@@ -56,10 +62,10 @@ class SVR(RegressorMixin, ScreenedEstimator):
         equality = bool(self.fit_intercept)
         problem = Problem(design.gram, data.y, float(self.epsilon), -bound, bound, equality)
         solution = self._solve(problem, context)
-        machine = Machine(expansion(kernel, data, solution.a[:, None], [solution.b]), "mean")
+        machine = Machine(expansion(kernel, data, solution.a[:, None], [solution]), "mean")
         if data.held_out is None:
             return Fit(machine, (solution,))
-        return Fit(machine, (solution,), (design.held_out(solution.a) + solution.b)[:, None])
+        return Fit(machine, (solution,), design.held_out(solution)[:, None])
 
     def adopt(self, data: TrainingSet, fit: Fit) -> Self:
         a = fit.solutions[0].a

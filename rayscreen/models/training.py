@@ -13,6 +13,7 @@ import scipy.sparse
 from rayscreen.deploy.kernel import Array, Points, is_sparse
 from rayscreen.deploy.machine import Machine
 from rayscreen.qp.buffers import DEFAULT_BUDGET, Buffers
+from rayscreen.qp.constants import Constants
 from rayscreen.qp.gram import Sample
 from rayscreen.qp.problem import Solution, Start
 
@@ -64,12 +65,14 @@ class Workspace:
 
     def __init__(self, budget_bytes: int = DEFAULT_BUDGET) -> None:
         self.buffers = Buffers(budget_bytes)
+        self.constants: dict[int, Constants] = {}  # on the current C path, by problem number
         self._held: dict[Hashable, tuple[Hashable, Any]] = {}
 
     def get(self, key: Hashable, build: Callable[[], T], slot: Hashable = "matrix") -> T:
         """What `build` made for `key`. A slot holds one thing, so a new key drops the old."""
         if slot not in self._held or self._held[slot][0] != key:
             self._held.pop(slot, None)
+            self.constants.clear()
             self._held[slot] = key, build()
         return self._held[slot][1]
 

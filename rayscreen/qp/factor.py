@@ -21,7 +21,7 @@ class FactorGram:
             self.Z.sum_duplicates()
             self.diagonal: Array = self.Z.multiply(self.Z).sum(axis=1)
         else:
-            self.Z = np.require(Z.toarray() if sparse.issparse(Z) else Z, np.float64, ["C", "W"])
+            self.Z = np.require(Z.toarray() if sparse.issparse(Z) else Z, np.float64, "CW")
             self.diagonal = np.einsum("ij,ij->i", self.Z, self.Z)
         self.roundoff = ROUNDING
 
@@ -31,6 +31,9 @@ class FactorGram:
     def weights(self, problem: Problem, a: Array, tol: float) -> Array:
         """Zᵀa as a solution needs it, where the rounding of that sum would show at `tol`."""
         return primal_weights(self.Z, problem, a, tol)
+
+    def mean_row(self, rows: Array) -> Array:
+        return self.Z @ self.Z[rows].mean(axis=0)
 
     def block(self, rows: Array) -> Array:
         part = self.Z[rows]

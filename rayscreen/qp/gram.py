@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy.jit import compiled
+from rayscreen.deploy.jit import brief, compiled
 from rayscreen.deploy.kernel import Kernel, Points, is_sparse, squared_norms
 from rayscreen.deploy.tiles import Tiles, add_rows, is_direct, place
 from rayscreen.errors import RayscreenError
@@ -16,9 +16,11 @@ from rayscreen.qp.problem import Array
 
 # Beyond the processor's caches, a direct kernel row is computed about as fast as it is fetched.
 _WORTH_STORING_DIRECT = 256 << 20
+# A matrix that fits in those caches is computed whole, at once.
+_SMALL = 10 << 20
 
 
-@compiled
+@brief
 def _changes(a: Array, last: Array, product: Array) -> tuple[Array, Array]:
     """The fewest (rows, weights) that take `product` = Q·last to Qa; both are updated for it.
 
@@ -45,7 +47,7 @@ def _changes(a: Array, last: Array, product: Array) -> tuple[Array, Array]:
 
 
 @compiled
-def _gather(matrix: Array, rows: Array, columns: Array, out: Array) -> None:
+def gather(matrix: Array, rows: Array, columns: Array, out: Array) -> None:
     for i in range(len(rows)):
         source, target = matrix[rows[i]], out[i]
         for j in range(len(columns)):
@@ -55,10 +57,15 @@ def _gather(matrix: Array, rows: Array, columns: Array, out: Array) -> None:
 class MatrixGram(ABC):
     """A Gram for the working-set solver. It remembers its last product, so serves one thread."""
 
-    diagonal: Array
-
-    def __init__(self, size: int, columns: int, dtype: Any, buffers: Buffers | None) -> None:
-        self.size, self.dtype, self.buffers = size, np.dtype(dtype), buffers or Buffers()
+    def __init__(self, diagonal: Array, columns: int, dtype: Any, buffers: Buffers | None) -> None:
+        if not np.isfinite(diagonal).all():
+            raise RayscreenError(
+                "the kernel's values are not finite: scale the features, or lower gamma or degree"
+            )
+        size = self.size = len(diagonal)
+        self.diagonal, self.typical = diagonal, float(diagonal.mean())
+        self.dtype, self.buffers = np.dtype(dtype), buffers or Buffers()
+        self.is_small = size * columns * self.dtype.itemsize <= _SMALL
         self.roundoff = float(np.finfo(dtype).eps)
         self._last, self._product = np.zeros(size), np.zeros(columns)
 
@@ -77,11 +84,19 @@ class MatrixGram(ABC):
                 raise
         return self._product
 
+    def mean_row(self, rows: Array) -> Array:
+        total = np.zeros(len(self._product))
+        self._add(rows, np.full(len(rows), 1 / len(rows)), total)
+        return total[: self.size]
+
     def block(self, rows: Array) -> Array:
-        return self.working_block(rows).astype(np.float64)
+        return self.working_block(rows)[:, : len(rows)].astype(np.float64)
 
     def working_block(self, rows: Array) -> Array:
-        """Q[rows][:, rows] in this matrix's own precision; valid until the next call."""
+        """Q[rows][:, rows] in this matrix's own precision, perhaps with further columns.
+
+        It must not be changed, and is valid until the next call.
+        """
         out = self.buffers.take("block", (len(rows), len(rows)), self.dtype)
         self._fill_block(rows, out)
         return out
@@ -96,18 +111,23 @@ class MatrixGram(ABC):
 
 
 class StoredGram(MatrixGram):
-    """A symmetric matrix in float32 or float64."""
+    """A symmetric matrix in float32 or float64, followed by any held-out columns."""
 
     def __init__(self, matrix: Array, buffers: Buffers | None = None) -> None:
-        super().__init__(len(matrix), len(matrix), matrix.dtype, buffers)
+        diagonal = matrix.diagonal().astype(np.float64)
+        super().__init__(diagonal, matrix.shape[1], matrix.dtype, buffers)
         self.matrix = np.require(matrix, requirements="CW")
-        self.diagonal = matrix.diagonal().astype(np.float64)
+
+    def working_block(self, rows: Array) -> Array:
+        if len(rows) == self.size and (rows[1:] > rows[:-1]).all():
+            return self.matrix
+        return super().working_block(rows)
 
     def _add(self, rows: Array, weights: Array, out: Array) -> None:
         add_rows(self.matrix, rows, weights, out)
 
     def _fill_block(self, rows: Array, out: Array) -> None:
-        _gather(self.matrix, rows, rows, out)
+        gather(self.matrix, rows, rows, out)
 
 
 class Sample:
@@ -139,10 +159,6 @@ class Sample:
             rows = np.arange(start, min(start + 64, self.size))
             parts.append(kernel.matrix(self.points[rows], self.columns(kernel, rows)).diagonal())
         diagonal = np.concatenate(parts)
-        if not np.isfinite(diagonal).all():
-            raise RayscreenError(
-                "the kernel's values are not finite: scale the features, or lower gamma or degree"
-            )
         self._last_diagonal = kernel, diagonal
         return diagonal
 
@@ -169,8 +185,8 @@ class KernelGram(MatrixGram):
         self, kernel: Kernel, sample: Sample, dtype: Any, buffers: Buffers, threads: int = 1
     ) -> None:
         size, columns = sample.size, sample.points.shape[0]
-        super().__init__(size, columns, dtype, buffers)
-        self.kernel, self.threads, self.diagonal = kernel, threads, sample.diagonal(kernel)
+        super().__init__(sample.diagonal(kernel), columns, dtype, buffers)
+        self.kernel, self.threads = kernel, threads
         self.roundoff *= sample.single_precision_loss(kernel)
         self.points = place(kernel, sample.points, sample.centre, dtype)
         self.tiles = Tiles(kernel, self.points, dtype, threads)
@@ -202,7 +218,24 @@ class KernelGram(MatrixGram):
 
     def _fill_block(self, rows: Array, out: Array) -> None:
         if not self.tiles.direct and (slots := self._store(rows)).min() >= 0:
-            _gather(self._stored, slots, rows, out)
+            gather(self._stored, slots, rows, out)
         else:
             points = self.points[rows]
             Tiles(self.kernel, points, self.dtype, self.threads).fill(points, out)
+
+
+def kernel_gram(
+    kernel: Kernel, sample: Sample, dtype: Any, buffers: Buffers, threads: int = 1
+) -> MatrixGram:
+    """The kernel matrix of `sample`, kept in the way that suits its size."""
+    size, columns = sample.size, sample.points.shape[0]
+    if kernel.name == "precomputed":
+        return StoredGram(np.ascontiguousarray(sample.points.T, dtype), buffers)
+    if size * columns * np.dtype(dtype).itemsize > _SMALL:
+        return KernelGram(kernel, sample, dtype, buffers, threads)
+    points = place(kernel, sample.points, sample.centre, dtype)
+    matrix = buffers.take("rows", (size, columns), dtype)
+    Tiles(kernel, points, dtype, threads).fill(points[:size], matrix)
+    gram = StoredGram(matrix, buffers)
+    gram.roundoff *= sample.single_precision_loss(kernel)
+    return gram

@@ -8,8 +8,8 @@ from rayscreen.qp.problem import Array, Options, Problem
 _MAX_STEPS = 100
 
 
-def solve_with_cvxopt(problem: Problem, a: Array, options: Options) -> tuple[Array, int]:
-    """The solution with the same Σa as `a`, and the steps taken.
+def solve_with_cvxopt(problem: Problem, total: float, options: Options) -> tuple[Array, int]:
+    """The solution, with Σa = total if there is an equality, and the steps taken.
 
     A sample whose box spans zero is split into a positive and a negative part, which makes
     ε‖a‖₁ linear. Each part is measured as a share of its bound.
@@ -24,7 +24,7 @@ def solve_with_cvxopt(problem: Problem, a: Array, options: Options) -> tuple[Arr
     linear = (problem.epsilon * np.abs(bound) - problem.p[owner] * bound) / unit
     box = cvxopt.spmatrix([-1.0] * size + [1.0] * size, range(2 * size), [*range(size)] * 2)
     limits = cvxopt.matrix(np.repeat([0.0, 1.0], size))
-    equality = (cvxopt.matrix(bound[None] / unit), cvxopt.matrix(a.sum() / unit))
+    equality = (cvxopt.matrix(bound[None] / unit), cvxopt.matrix(total / unit))
     accuracy = min(options.tol, 1e-3) ** 2 * 1e-3
     answer = cvxopt.solvers.qp(
         cvxopt.matrix(quadratic),
@@ -44,5 +44,5 @@ def solve_with_cvxopt(problem: Problem, a: Array, options: Options) -> tuple[Arr
     # An interior point only nears its bounds; those whose multiplier is the larger are active.
     at_zero, at_bound = (np.asarray(answer["z"]) > np.asarray(answer["s"])).reshape(2, size)
     share = np.where(at_zero, 0.0, np.where(at_bound, 1.0, share))
-    solution = np.bincount(owner, share * bound, len(a))
+    solution = np.bincount(owner, share * bound, len(problem.p))
     return solution, answer["iterations"]

@@ -1,14 +1,14 @@
 """Conditions (2): how far a point is from them, and which samples are nearest to breaking them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayscreen.deploy.jit import compiled, part
+from rayscreen.deploy.jit import brief, part
 from rayscreen.qp.problem import Array, Problem
 
-# Stands for "cannot move", and is finite in float32 so that sums with it are too.
-BLOCKED = 1e30
+# The offset of a sample that cannot move: it loses every comparison without a branch.
+BLOCKED = np.inf
 
 
 @part
@@ -28,6 +28,17 @@ def is_free(a: float, lo: float, hi: float, epsilon: float) -> bool:
     return (a > lo) & (a < hi) & ((a != 0) | (epsilon == 0))
 
 
+@part
+def clip(value: float, lo: float, hi: float) -> float:
+    return lo if value < lo else (hi if value > hi else value)
+
+
+@part
+def demanded(r: float, lo: float, hi: float, epsilon: float) -> float:
+    """The aᵢ that (2) demands at the residual r; on the tube's edge, the inner choice."""
+    return hi if r > epsilon else (lo if r < -epsilon else clip(0.0, lo, hi))
+
+
 class Check(NamedTuple):
     """`violation` is LIBSVM's measure, which a solve brings below its tolerance."""
 
@@ -39,23 +50,22 @@ class Check(NamedTuple):
 
 def check(problem: Problem, a: Array, residual: Array) -> Check:
     """Check (2) on every sample. `residual` is p − Qa, without the intercept."""
-    return Check(*_check(a, residual, problem.lo, problem.hi, problem.epsilon, problem.equality))
+    return Check(*measure(a, residual, problem.lo, problem.hi, problem.epsilon, problem.equality))
 
 
-@compiled
+@brief
 def loss_gap(a: Array, residual: Array, b: float, lo: Array, hi: Array, epsilon: float) -> float:
     """The sum in (3), which is the duality gap when `residual` belongs to `a`."""
     total = 0.0
     for i in range(len(a)):
         r = residual[i] - b
-        above, below = hi[i] * (r - epsilon), lo[i] * (r + epsilon)
-        loss = above if r > epsilon else (below if r < -epsilon else 0.0)
-        total += loss - a[i] * r + epsilon * abs(a[i])
+        best = demanded(r, lo[i], hi[i], epsilon)
+        total += (best - a[i]) * r - epsilon * (abs(best) - abs(a[i]))
     return total
 
 
-@compiled
-def _check(
+@brief
+def measure(
     a: Array, residual: Array, lo: Array, hi: Array, epsilon: float, equality: bool
 ) -> tuple[float, float, float, int]:
     highest, lowest, total, free = -BLOCKED, BLOCKED, 0.0, 0
@@ -68,17 +78,68 @@ def _check(
         total += rise if inside else 0.0
         free += inside
     if not equality:
-        b, violation = 0.0, 2 * max(highest, -lowest)
+        b, violation = 0.0, 2 * (highest if highest > -lowest else -lowest)
     else:
         violation = highest - lowest
         if free:
             b = total / free
-        elif highest > -BLOCKED / 2:
-            b = (highest + lowest) / 2 if lowest < BLOCKED / 2 else highest
+        elif highest > -BLOCKED:
+            b = (highest + lowest) / 2 if lowest < BLOCKED else highest
         else:
-            b = lowest if lowest < BLOCKED / 2 else 0.0
+            b = lowest if lowest < BLOCKED else 0.0
     gap = loss_gap(a, residual, b, lo, hi, epsilon)
-    return (max(violation, 0.0) if np.isfinite(gap) else np.inf), b, gap, free
+    return (clip(violation, 0.0, np.inf) if abs(gap) < np.inf else np.inf), b, gap, free
+
+
+class Census(NamedTuple):
+    """What an inner solver plans by."""
+
+    free: int
+    violators: int
+    size: float  # the mean of the non-zero |aᵢ|
+    residual: float  # the mean |rᵢ|
+    spread: float  # the standard deviation of p
+
+
+@brief
+def census(a: Array, r: Array, p: Array, lo: Array, hi: Array, epsilon: float) -> Any:
+    n, free, violators, support = len(a), 0, 0, 0
+    size = residual = total = squares = 0.0
+    for i in range(n):
+        inside = is_free(a[i], lo[i], hi[i], epsilon)
+        free += inside
+        violators += (not inside) & (demanded(r[i], lo[i], hi[i], epsilon) != a[i])
+        support += a[i] != 0
+        size += abs(a[i])
+        residual += abs(r[i])
+        total += p[i] - p[0]
+        squares += (p[i] - p[0]) ** 2
+    spread = np.sqrt(abs(squares / n - (total / n) ** 2))
+    return free, violators, size / (support + (support == 0)), residual / n, spread
+
+
+@brief
+def make_feasible(a: Array, lo: Array, hi: Array, equality: bool, total: float) -> None:
+    """Move `a` into the box and, if `equality`, onto Σa = total: by free entries first."""
+    excess, size = -total, 0.0
+    for i in range(len(a)):
+        # Rescaling leaves a value at its bound only to within rounding.
+        if a[i] >= hi[i] - 1e-14 * abs(hi[i]):
+            a[i] = hi[i]
+        elif a[i] <= lo[i] + 1e-14 * abs(lo[i]):
+            a[i] = lo[i]
+        excess += a[i]
+        size += abs(a[i])
+    for sweep in range(3 if equality else 0):
+        for i in range(len(a)):
+            if abs(excess) <= 1e-13 * size:
+                return
+            if sweep > 0 or (lo[i] < a[i] < hi[i] and a[i] != 0):
+                moved = clip(a[i] - excess, lo[i], hi[i])
+                if sweep < 2 and moved * a[i] <= 0:
+                    moved = clip(0.0, lo[i], hi[i])
+                excess += moved - a[i]
+                a[i] = moved
 
 
 @part
@@ -88,11 +149,11 @@ def _mark_largest(keys: Array, count: int, chosen: Array) -> None:
     for i in range(len(keys)):
         if keys[i] > high:
             high, best = keys[i], i
-        low = keys[i] if -BLOCKED / 2 < keys[i] < low else low
-    if high < -BLOCKED / 2:
+        low = keys[i] if -BLOCKED < keys[i] < low else low
+    if high == -BLOCKED:
         return
     chosen[best] = True
-    certain = 0
+    certain, low = 0, low - 1e-9 * abs(low)
     for _ in range(40):
         middle, above = (low + high) / 2, 0
         for i in range(len(keys)):
@@ -109,7 +170,7 @@ def _mark_largest(keys: Array, count: int, chosen: Array) -> None:
             certain += keys[i] <= high
 
 
-@compiled
+@brief
 def working_set(
     a: Array, residual: Array, lo: Array, hi: Array, epsilon: float, extra: int, keep_free: bool
 ) -> Array:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy.jit import compiled, part, reinterpret
-from rayscreen.qp.optimality import fall_offset, rise_offset
+from rayscreen.deploy.jit import part, reinterpret
+from rayscreen.qp.optimality import clip, fall_offset, rise_offset
 from rayscreen.qp.problem import Array
 
 # An argmax does not vectorise, but an integer maximum does, and positive floats sort as their
@@ -17,6 +17,8 @@ from rayscreen.qp.problem import Array
 MAX_BLOCK = 1 << 13
 _INDEX = MAX_BLOCK - 1
 _FLAT = 1e-12
+# Stepping past the minimum along a pair, as successive over-relaxation does, saves steps.
+_OVERSHOOT = 1.3
 
 
 @part
@@ -31,23 +33,30 @@ def _room(a: float, limit: float, epsilon: float) -> float:
 
 
 @part
-def _rates(Q: Array, residual: Array, a: Array, lo: Array, hi: Array, epsilon: float) -> Any:
-    """Residuals and offsets in Q's precision, measured from the nearer edge of the tube.
+def _rates(
+    Q: Array, residual: Array, a: Array, lo: Array, hi: Array, epsilon: float, tol: float
+) -> Any:
+    """Residuals and offsets in Q's precision: in units of `tol`, from the tube's nearer edge.
 
-    There the values that matter are near zero, so float32 resolves them whatever ε is.
+    The values that matter are then near one, so float32 resolves them at any scale and any ε.
     """
     m = len(a)
     r, rise, fall = np.empty(m, Q.dtype), np.empty(m, Q.dtype), np.empty(m, Q.dtype)
     edge = np.empty(m)
     for k in range(m):
         edge[k] = epsilon if residual[k] > 0 else -epsilon
-        r[k] = residual[k] - edge[k]
-        rise[k] = edge[k] + rise_offset(a[k], hi[k], epsilon)
-        fall[k] = edge[k] + fall_offset(a[k], lo[k], epsilon)
+        r[k] = (residual[k] - edge[k]) / tol
+        rise[k], fall[k] = _offsets(edge[k], a[k], lo[k], hi[k], epsilon, tol)
     return r, rise, fall, edge
 
 
-@compiled
+@part
+def _offsets(edge: float, a: float, lo: float, hi: float, epsilon: float, tol: float) -> Any:
+    rise, fall = edge + rise_offset(a, hi, epsilon), edge + fall_offset(a, lo, epsilon)
+    return rise / tol, fall / tol
+
+
+@part
 def pair_steps(
     Q: Array,
     residual: Array,
@@ -57,40 +66,43 @@ def pair_steps(
     epsilon: float,
     tol: float,
     limit: int,
-) -> tuple[int, bool]:
-    """Improve `a` in place, keeping Σa. Returns the steps taken and whether `tol` was reached."""
+) -> int:
+    """Improve `a` in place, keeping Σa, until it meets (2) to `tol`. Returns the steps taken."""
     m, real = len(a), Q.dtype.type
-    r, rise, fall, edge = _rates(Q, residual, a, lo, hi, epsilon)
-    half, i = np.empty(m, Q.dtype), 0
+    r, rise, fall, edge = _rates(Q, residual, a, lo, hi, epsilon, tol)
+    half, i, largest = np.empty(m, Q.dtype), 0, real(1e-30)
     for k in range(m):
         half[k] = Q[k, k] / 2
+        largest = half[k] if half[k] > largest else largest
         i = k if r[k] + rise[k] > r[i] + rise[i] else i
-    zero, unit = real(0), real(1 / tol)
+    zero = real(0)
     for step in range(limit):
         top, own = r[i] + rise[i], half[i]
-        flat = real(_FLAT) * own + real(1e-20)
+        flat = real(_FLAT) * (own if own > zero else largest)
         best, widest = np.int32(0), np.int32(0)
         for k in range(m):
-            slope = (top - r[k] - fall[k]) * unit
+            slope = top - (r[k] + fall[k])
             slope = slope if slope > zero else zero
             curvature = own + half[k] - Q[i, k]
             curvature = curvature if curvature > flat else flat
-            best = max(best, _tagged(slope * slope / curvature, k))
+            best = max(best, _tagged(slope * slope * largest / curvature, k))
             widest = max(widest, reinterpret(np.float32(slope)))
         if not reinterpret(np.int32(widest)) > 1:
-            return step, True
+            return step
         j = best & _INDEX
         stop_i, stop_j = _room(a[i], hi[i], epsilon), _room(a[j], lo[j], epsilon)
         room_i, room_j = stop_i - a[i], a[j] - stop_j
-        bottom = r[j] + fall[j]
-        length = min((top - bottom) / (2 * max(own + half[j] - Q[i, j], flat)), room_i, room_j)
-        a[i] = stop_i if length >= room_i else a[i] + length
-        a[j] = stop_j if length >= room_j else a[j] - length
+        bend = 2 * clip(own + half[j] - Q[i, j], flat, np.inf)
+        length = _OVERSHOOT * tol * (top - r[j] - fall[j]) / bend
+        length = clip(length, 0.0, room_i if room_i < room_j else room_j)
+        # A value left a rounding error from its bound would count as free, and set b.
+        reach = length + 1e-13 * (abs(a[i]) + abs(a[j]) + length)
+        a[i] = stop_i if reach >= room_i else a[i] + length
+        a[j] = stop_j if reach >= room_j else a[j] - length
         for k in (i, j):
-            rise[k] = edge[k] + rise_offset(a[k], hi[k], epsilon)
-            fall[k] = edge[k] + fall_offset(a[k], lo[k], epsilon)
+            rise[k], fall[k] = _offsets(edge[k], a[k], lo[k], hi[k], epsilon, tol)
         # Measured from j's rate, which can now rise, the best score is not negative.
-        moved = real(length)
+        moved = real(length / tol)
         level = r[j] - moved * (Q[i, j] - Q[j, j]) + rise[j]
         best = np.int32(j)
         for k in range(m):
@@ -98,10 +110,10 @@ def pair_steps(
             r[k] = value
             best = max(best, _tagged(value + rise[k] - level, k))
         i = best & _INDEX
-    return limit, False
+    return limit
 
 
-@compiled
+@part
 def single_steps(
     Q: Array,
     residual: Array,
@@ -111,10 +123,10 @@ def single_steps(
     epsilon: float,
     tol: float,
     limit: int,
-) -> tuple[int, bool]:
+) -> int:
     """As `pair_steps`, for problems without the equality."""
     m, real = len(a), Q.dtype.type
-    r, rise, fall, edge = _rates(Q, residual, a, lo, hi, epsilon)
+    r, rise, fall, edge = _rates(Q, residual, a, lo, hi, epsilon, tol)
     i, moved = 0, real(0)
     for step in range(limit):
         best = np.int32(0)
@@ -125,14 +137,13 @@ def single_steps(
             best = max(best, _tagged(up if up > down else down, k))
         i = best & _INDEX
         up, down = r[i] + rise[i], -r[i] - fall[i]
-        if not 2 * max(up, down) > tol:
-            return step, True
-        old, curvature = a[i], max(Q[i, i], 1e-30)
+        if not (up > 0.5 or down > 0.5):
+            return step
+        old, stride = a[i], tol / clip(Q[i, i], 1e-300, np.inf)
         if up > down:
-            a[i] = min(old + up / curvature, _room(old, hi[i], epsilon))
+            a[i] = clip(old + up * stride, old, _room(old, hi[i], epsilon))
         else:
-            a[i] = max(old - down / curvature, _room(old, lo[i], epsilon))
-        moved = real(a[i] - old)
-        rise[i] = edge[i] + rise_offset(a[i], hi[i], epsilon)
-        fall[i] = edge[i] + fall_offset(a[i], lo[i], epsilon)
-    return limit, False
+            a[i] = clip(old - down * stride, _room(old, lo[i], epsilon), old)
+        moved = real((a[i] - old) / tol)
+        rise[i], fall[i] = _offsets(edge[i], a[i], lo[i], hi[i], epsilon, tol)
+    return limit

@@ -31,13 +31,19 @@ class Gram(Protocol):
     def times(self, a: Array) -> Array:
         """Qa, shape (n,), at a cost that follows the non-zero entries of `a`."""
 
+    def mean_row(self, rows: Array) -> Array:
+        """The mean of Q[rows], shape (n,)."""
+
     def block(self, rows: Array) -> Array:
         """Q[rows][:, rows] in float64."""
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """One instance of (1). Vectors are contiguous float64 of shape (n,), with lo ≤ 0 ≤ hi."""
+    """One instance of (1). Vectors are contiguous float64 of shape (n,).
+
+    A model gives lo ≤ 0 ≤ hi. Screening narrows the box, down to lo = hi for a fixed sample.
+    """
 
     gram: Gram
     p: Array
@@ -49,7 +55,11 @@ class Problem:
     @cached_property
     def width(self) -> float:
         """Σ(hi − lo), which grows in proportion to C."""
-        return float(self.hi.sum() - self.lo.sum())
+        return float((self.hi - self.lo).sum())
+
+    @cached_property
+    def unfixed(self) -> Array:
+        return (self.lo < self.hi).nonzero()[0]
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,6 @@ class Options:
     max_iter: int = -1
     deadline: float = math.inf  # on time.monotonic()
     cancel: Event | None = None
-    threads: int = 1
 
     def expired(self) -> bool:
         return time.monotonic() > self.deadline or bool(self.cancel and self.cancel.is_set())
@@ -74,7 +83,24 @@ class Start:
     """A neighbour's solution: any vector will do, as a poor one costs only time."""
 
     a: Array
-    width: float  # Σ(hi − lo) of its problem; the ratio of two widths is C/C₀
+    width: float  # of its problem; the ratio of two widths is C/C₀
+    residual: Array | None = None  # its own r, which tells who will be near the tube's edge
+
+    @property
+    def nbytes(self) -> int:
+        return self.a.nbytes + (0 if self.residual is None else self.residual.nbytes)
+
+
+@dataclass(eq=False)
+class Iterate:
+    """A solve's feasible point. An inner solver improves `a` and marks the samples it `used`."""
+
+    a: Array
+    used: Array
+    residual: Array  # p − Qa − b
+    guide: Array  # the best estimate of the optimal residual: a neighbour's, if `guided`
+    guided: bool
+    violation: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,13 +109,15 @@ class Solution:
 
     a: Array
     b: float
+    residual: Array
     width: float
     gap: float
     converged: bool
     timed_out: bool
     iterations: int
     proved: float  # share of the samples that (4) fixed
-    set_aside: float  # share that was left out without proof, then checked
+    set_aside: float  # share that no working set held, though unproved
+    w: Array | None = None  # Zᵀa, on the linear path
 
     def as_start(self) -> Start:
-        return Start(self.a, self.width)
+        return Start(self.a, self.width, self.residual)

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from rayscreen.deploy.jit import compiled
-from rayscreen.qp.optimality import loss_gap
-from rayscreen.qp.problem import Array, Problem, Start
+from rayscreen.deploy.jit import brief, part
+from rayscreen.qp.optimality import clip, loss_gap
+from rayscreen.qp.problem import Array, Gram, Problem
 
 _CENTRE_ROWS = 16
+_CENTRED_NORMS: WeakKeyDictionary[Gram, Array] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,46 +56,56 @@ def constant_solutions(problem: Problem, point: Point, growth: float, norms: Arr
 def feature_norms(problem: Problem) -> Array:
     """The factors of R in (4). With an intercept any centre is valid; a few rows' mean will do."""
     gram = problem.gram
-    squares = gram.diagonal
-    if problem.equality:
-        weights = np.zeros(len(squares))
-        weights[:: -(-len(squares) // _CENTRE_ROWS)] = 1
-        weights /= weights.sum()
-        to_centre = gram.times(weights)
-        rounding = 4 * gram.roundoff * squares.max()
-        squares = squares - 2 * to_centre + (weights @ to_centre + rounding)
-    return np.sqrt(np.maximum(squares, 0))
+    if not problem.equality:
+        return np.sqrt(np.maximum(gram.diagonal, 0))
+    if gram not in _CENTRED_NORMS:
+        n = len(problem.p)
+        rows = np.arange(0, n, -(-n // _CENTRE_ROWS))
+        to_centre = gram.mean_row(rows)
+        rounding = 4 * gram.roundoff * gram.diagonal.max()
+        squares = gram.diagonal - 2 * to_centre + (to_centre[rows].mean() + rounding)
+        _CENTRED_NORMS[gram] = np.sqrt(np.maximum(squares, 0))
+    return _CENTRED_NORMS[gram]
 
 
-def rescaled(problem: Problem, start: Start) -> Array:
-    """A neighbour's solution times C/C₀, made feasible."""
-    a = start.a * (problem.width / start.width)
-    return make_feasible(a, problem.lo, problem.hi, problem.equality)
+def is_promising(problem: Problem, point: Point, estimate: Array, growth: float) -> bool:
+    """Whether a rule could fix a useful share, with `point` feasible and `growth` = C/C₀.
+
+    `estimate` is the neighbour's own residual. One cheap pass spares the rules' cost where R is
+    plainly too large. It proves nothing.
+    """
+    box = problem.lo, problem.hi, problem.epsilon
+    return bool(_share_in_reach(point.a, point.product, problem.p, *box, estimate, growth) > 0.05)
 
 
-@compiled
-def make_feasible(a: Array, lo: Array, hi: Array, equality: bool) -> Array:
-    """A feasible point near `a`, which moves few entries: free ones first."""
-    out = np.empty(len(a))
-    excess, size = 0.0, 0.0
-    for i in range(len(a)):
-        # Rescaling leaves a value at its bound only to within rounding.
-        near = 1e-14 * (hi[i] - lo[i])
-        value = hi[i] if a[i] >= hi[i] - near else (a[i] if a[i] > lo[i] + near else lo[i])
-        out[i] = 0.0 if a[i] == 0 and lo[i] <= 0 <= hi[i] else value
-        excess += out[i]
-        size += abs(out[i])
-    for sweep in range(3 if equality else 0):
-        for i in range(len(a)):
-            if abs(excess) <= 1e-13 * size:
-                return out
-            if sweep > 0 or (lo[i] < out[i] < hi[i] and out[i] != 0):
-                moved = min(max(out[i] - excess, lo[i]), hi[i])
-                if sweep < 2 and moved * out[i] <= 0:
-                    moved = min(max(0.0, lo[i]), hi[i])
-                excess += moved - out[i]
-                out[i] = moved
-    return out
+@brief
+def _share_in_reach(
+    a: Array,
+    product: Array,
+    p: Array,
+    lo: Array,
+    hi: Array,
+    epsilon: float,
+    estimate: Array,
+    s: float,
+) -> float:
+    n, residual = len(a), np.empty(len(a))
+    length = total = squares = b = 0.0
+    for i in range(n):
+        residual[i] = p[i] - product[i] / s
+        b += (residual[i] - estimate[i]) / n
+        length += a[i] * product[i]
+        total += product[i]
+        squares += product[i] ** 2
+    if not length > 0:
+        return 0.0
+    radius = np.sqrt((1 - 1 / s) ** 2 * length / 4 + abs(loss_gap(a, residual, b, lo, hi, epsilon)))
+    # By Cauchy–Schwarz, the typical factor of R in (4) is at least this.
+    norm = np.sqrt(abs(squares / n - (total / n) ** 2) / length)
+    count = 0
+    for i in range(n):
+        count += abs(abs(residual[i] - b) - epsilon) > 2 * radius * norm
+    return count / n
 
 
 def _gap(problem: Problem, neighbour: Point, a: Array) -> float:
@@ -124,31 +136,36 @@ def _tighten(problem: Problem, lower: Array, upper: Array) -> Problem:
     return replace(problem, lo=new_lo, hi=new_hi)
 
 
-@compiled
+@part
+def _least(r: float, lo: float, hi: float, epsilon: float) -> float:
+    """The smallest aᵢ that (2) allows if the optimal residual is at least r."""
+    return hi if r > epsilon else (clip(0.0, lo, hi) if r > -epsilon else lo)
+
+
+@brief
 def _proved_box(
     lower: Array, upper: Array, lo: Array, hi: Array, epsilon: float
 ) -> tuple[Array, Array]:
     new_lo, new_hi = np.empty(len(lo)), np.empty(len(lo))
     for i in range(len(lo)):
-        new_lo[i] = hi[i] if lower[i] > epsilon else (0.0 if lower[i] > -epsilon else lo[i])
-        new_hi[i] = lo[i] if upper[i] < -epsilon else (0.0 if upper[i] < epsilon else hi[i])
+        new_lo[i] = _least(lower[i], lo[i], hi[i], epsilon)
+        new_hi[i] = -_least(-upper[i], -hi[i], -lo[i], epsilon)
     return new_lo, new_hi
 
 
-@compiled
+@brief
 def _intercept_floor(lower: Array, lo: Array, hi: Array, epsilon: float) -> float:
     """A b at which the residuals' lower ends still force Σa > 0, so b* is larger: (5)."""
     low, high, width = np.inf, -np.inf, 0.0
     for i in range(len(lower)):
         low, high = min(low, lower[i]), max(high, lower[i])
-        width += hi[i] - lo[i]
+        width += abs(hi[i]) + abs(lo[i])
     margin = 1.001 * epsilon + 1e-9 * (abs(low) + abs(high))
     low, high, floor = low - margin, high + margin, -np.inf
     for _ in range(24):
         b, least = (low + high) / 2, 0.0
         for i in range(len(lower)):
-            r, up, down = lower[i] - b, hi[i], lo[i]
-            least += (up if r > epsilon else 0.0) + (0.0 if r > -epsilon else down)
+            least += _least(lower[i] - b, lo[i], hi[i], epsilon)
         if least > 1e-12 * width:
             low = floor = b
         else:

@@ -9,78 +9,168 @@ import numpy as np
 from rayscreen.qp.blocks import BlockMethod
 from rayscreen.qp.factor import FactorGram
 from rayscreen.qp.gram import MatrixGram
-from rayscreen.qp.optimality import Check, check, working_set
-from rayscreen.qp.problem import Array, Options, Problem, Solution, Start
+from rayscreen.qp.optimality import check, make_feasible
+from rayscreen.qp.problem import Array, Gram, Iterate, Options, Problem, Solution, Start
 from rayscreen.qp.reduced import CvxoptMethod, FactorMethod
-from rayscreen.qp.screening import Point, feature_norms, make_feasible, rescaled, screen
+from rayscreen.qp.screening import Point, feature_norms, is_promising, screen
 
-_PATIENCE = 12  # rounds without progress before a solve gives up
+TINY = 64
 
 
 class Method(Protocol):
-    """An inner solver. It sees only the samples that screening left in."""
+    """An inner solver. It sees the screened problem, and knows nothing of how it came about."""
 
-    max_rows: int
+    patience: int  # rounds without progress before the solve gives up
 
-    def extra_rows(self, size: int, free: int, rounds: int, warm: bool) -> int:
-        """How many samples to take into a working set besides the free ones."""
-
-    def tolerance(self, violation: float, tol: float) -> float:
-        """How far to solve a working set that will be chosen again afterwards."""
-
-    def improve(
-        self, problem: Problem, rows: Array, a: Array, residual: Array, options: Options
-    ) -> tuple[Array, int]:
-        """Better values for a[rows], and the steps taken."""
+    def improve(self, problem: Problem, point: Iterate, options: Options) -> int:
+        """Improve `point.a`, keeping it feasible, and return the steps taken."""
 
 
-def solve(problem: Problem, options: Options, start: Start | None = None) -> Solution:
-    return _Solve(problem, options, start).run()
+def solve(
+    problem: Problem, options: Options, start: Start | None = None, known: Problem | None = None
+) -> Solution:
+    """Solve `problem`, from a neighbour's solution if there is one.
+
+    `known` is the same problem in a narrower box that is already proved. Neither it nor `start`
+    can change the answer: (2) is checked on every sample, in the full box.
+    """
+    return _Solve(problem, options, start, known or problem).run()
+
+
+def polished(problem: Problem, options: Options, solution: Solution) -> Solution:
+    """The solution taken to full precision if that is quick, as it is up to `TINY` samples.
+
+    A weight then equals repeated rows to rounding error, as scikit-learn expects of an estimator.
+    """
+    tol = 1e-11 * float(np.abs(problem.p).max())
+    if not (solution.converged and options.max_iter < 0 and 0 < tol < options.tol):
+        return solution
+    exact = solve(problem, replace(options, tol=tol, max_iter=5000), solution.as_start())
+    if not exact.converged:
+        return solution
+    steps = solution.iterations + exact.iterations
+    return replace(exact, iterations=steps, proved=solution.proved, set_aside=solution.set_aside)
 
 
 class _Solve:
-    def __init__(self, problem, options, start):
-        self.problem, self.options, self.start = problem, options, start
-
-    def run(self):
-        problem, options, start = self.problem, self.options, self.start
-        gram = problem.gram
+    def __init__(
+        self, problem: Problem, options: Options, start: Start | None, screened: Problem
+    ) -> None:
         n = len(problem.p)
-        if options.solver == "cvxopt":
-            method = CvxoptMethod()
-        elif isinstance(gram, FactorGram):
-            method = FactorMethod(gram)
-        else:
-            method = BlockMethod(gram)
-        a = np.zeros(n) if start is None else rescaled(problem, start)
-        limit = options.max_iter if options.max_iter > 0 else 20_000_000
-        steps, used = 0, np.zeros(n, bool)
-        for rounds in range(3000):
-            residual = problem.p - gram.times(a)
-            state = check(problem, a, residual)
-            if state.violation <= options.tol or options.expired() or steps >= limit:
+        self.problem, self.screened, self.options = problem, screened, options
+        self.method, self.prove = _method(problem.gram, options), options.prove
+        self.a, self.guide, self.growth = _warm_start(problem, start)
+        self.used, self.steps = np.zeros(n, np.bool_), 0
+        self.limit = options.max_iter if options.max_iter >= 0 else max(2 * 10**7, 1000 * n)
+        self._enter_box()
+
+    def run(self) -> Solution:
+        progress = _Progress(self.method.patience, 1000 + len(self.a))
+        while self.state.violation > self.options.tol:
+            if self.options.expired():
+                return self._solution(timed_out=True)
+            if self.steps >= self.limit or progress.stalled(self):
                 break
-            residual -= state.b
-            extra = method.extra_rows(n, state.free, rounds, start is not None)
-            keep = state.free + extra <= method.max_rows
-            rows = working_set(
-                a, residual, problem.lo, problem.hi, problem.epsilon, extra if keep else 2048, keep
-            )
-            inner = replace(
-                options, tol=method.tolerance(state.violation, options.tol), max_iter=limit - steps
-            )
-            a[rows], count = method.improve(problem, rows, a, residual, inner)
-            steps += count
-            used[rows] = True
-        ok = state.violation <= options.tol
+            self._screen()
+            guided, violation = self.guide is not None, self.state.violation
+            point = Iterate(self.a, self.used, self.residual, self.estimate, guided, violation)
+            allowed = replace(self.options, max_iter=self.limit - self.steps)
+            self.steps += max(1, self.method.improve(self.screened, point, allowed))
+            self.guide, self.growth = None, 1.0
+            self._check()
+        return self._solution(timed_out=False)
+
+    @property
+    def estimate(self) -> Array:
+        """Of the optimal residual. A neighbour's own is far nearer than its rescaled solution's."""
+        return self.residual if self.guide is None else self.guide
+
+    def _enter_box(self) -> None:
+        make_feasible(self.a, self.screened.lo, self.screened.hi, self.problem.equality, 0.0)
+        self._check()
+
+    def _check(self) -> None:
+        """Check (2) on every sample, in the full box."""
+        problem, gram = self.problem, self.problem.gram
+        self.w = None
+        if isinstance(gram, FactorGram):
+            self.w = gram.weights(problem, self.a, self.options.tol)
+            self.product = gram.Z @ self.w
+        else:
+            self.product = gram.times(self.a)
+        self.residual = problem.p - self.product
+        self.state = check(problem, self.a, self.residual)
+        self.residual -= self.state.b
+
+    def _screen(self) -> None:
+        """Narrow the box by (3) and (4), with a₀ the neighbour at first and then the iterate."""
+        a, growth, point = self.a, self.growth, Point(self.a, self.product)
+        if self.prove and is_promising(self.screened, point, self.estimate, growth):
+            neighbour = Point(a / growth, self.product / growth)
+            box = screen(self.screened, neighbour, point, feature_norms(self.problem))
+            self.screened = box
+            if ((a < box.lo) | (a > box.hi)).any():
+                self._enter_box()
+        if self.screened is not self.problem:
+            # A proof is about the exact optimum; a point near it may still need a fixed sample.
+            within = check(self.screened, a, self.residual).violation
+            if within <= self.options.tol < self.state.violation:
+                self.screened, self.prove = self.problem, False
+
+    def _solution(self, timed_out: bool) -> Solution:
+        n, unproved = len(self.a), self.screened.unfixed
+        proved = len(self.problem.unfixed) - len(unproved)
+        unused = len(unproved) - np.count_nonzero(self.used[unproved])
         return Solution(
-            a,
-            state.b,
-            problem.width,
-            state.gap,
-            ok,
-            not ok and options.expired(),
-            steps,
-            0.0,
-            1 - used.mean(),
+            a=self.a,
+            b=self.state.b,
+            residual=self.residual,
+            width=self.problem.width,
+            gap=max(self.state.gap, 0.0),
+            converged=self.state.violation <= self.options.tol,
+            timed_out=timed_out,
+            iterations=self.steps,
+            proved=proved / n,
+            set_aside=unused / n if self.options.set_aside else 0.0,
+            w=self.w,
         )
+
+
+def _method(gram: Gram, options: Options) -> Method:
+    if options.solver == "cvxopt":
+        return CvxoptMethod()
+    return BlockMethod(gram) if isinstance(gram, MatrixGram) else FactorMethod()
+
+
+def _warm_start(problem: Problem, start: Start | None) -> tuple[Array, Array | None, float]:
+    """The neighbour's solution times C/C₀, its residuals, and the factor used."""
+    if start is None:
+        return np.zeros(len(problem.p)), None, 1.0
+    growth = problem.width / start.width
+    a = growth * start.a
+    if growth > 1:
+        # Where the box hardly binds, a wider one changes little, so scaling would overshoot.
+        bound = np.count_nonzero((a >= (1 - 1e-12) * problem.hi) | (a <= (1 - 1e-12) * problem.lo))
+        if 10 * bound < np.count_nonzero(a):
+            a, growth = start.a.copy(), 1.0
+    return a, None if start.residual is None else start.residual.copy(), growth
+
+
+class _Progress:
+    """Ends a solve in which neither the objective nor the violation falls any more."""
+
+    def __init__(self, patience: int, rounds: int) -> None:
+        self.patience, self.rounds_left, self.idle = patience, rounds, 0
+        self.objective = self.violation = math.inf
+
+    def stalled(self, solve: _Solve) -> bool:
+        problem, a, product, state = solve.problem, solve.a, solve.product, solve.state
+        self.rounds_left -= 1
+        self.idle += 1
+        if state.violation < 0.9 * self.violation:
+            self.violation, self.idle = state.violation, 0
+        else:
+            objective = a @ (product / 2 - problem.p) + problem.epsilon * np.abs(a).sum()
+            if objective < self.objective - 1e-12 * abs(objective):
+                self.objective, self.idle = objective, 0
+        return self.idle > self.patience or self.rounds_left < 0 or state.violation == math.inf

@@ -1,0 +1,86 @@
+"""Rounds of first-order steps on ever better working sets of a dense block, outside the GIL."""
+
+import numpy as np
+
+from rayscreen.deploy.jit import compiled, part
+from rayscreen.deploy.tiles import add_rows
+from rayscreen.qp.gram import gather
+from rayscreen.qp.optimality import measure, working_set
+from rayscreen.qp.pairs import pair_steps, single_steps
+from rayscreen.qp.problem import Array
+
+
+@part
+def _move(Q: Array, residual: Array, a: Array, rows: Array, values: Array) -> None:
+    """Set a[rows] to `values`, and update every residual in float64."""
+    changed, drops, count = np.empty(len(rows), np.int64), np.empty(len(rows)), 0
+    for k in range(len(rows)):
+        changed[count], drops[count] = rows[k], a[rows[k]] - values[k]
+        count += drops[count] != 0
+        a[rows[k]] = values[k]
+    add_rows(Q, changed[:count], drops[:count], residual)
+
+
+@part
+def _every_row(size: int) -> Array:
+    rows = np.empty(size, np.int64)
+    for k in range(size):
+        rows[k] = k
+    return rows
+
+
+@compiled
+def descend(
+    Q: Array,
+    residual: Array,
+    guide: Array,
+    a: Array,
+    lo: Array,
+    hi: Array,
+    epsilon: float,
+    equality: bool,
+    tol: float,
+    limit: int,
+    extra: int,
+    used: Array,
+    scratch: Array,
+) -> tuple[int, bool]:
+    """Improve `a` and `residual` in place. Returns the steps taken and whether `tol` was reached.
+
+    A working set holds the free samples and about `extra` others, at first those that `guide`
+    suggests. With `extra` = 0 it is the whole block, and `scratch` is left alone.
+    """
+    m, steps, first = len(a), 0, True
+    while True:
+        violation, b, _, free = measure(a, residual, lo, hi, epsilon, equality)
+        for k in range(m):
+            residual[k] -= b
+        if violation <= tol or steps >= limit or violation == np.inf:
+            return steps, violation <= tol
+        wanted = (extra + free // 4) * (2 if first else 1)
+        if extra == 0 or free + wanted > 0.75 * m:
+            rows, block, goal = _every_row(m), Q, (0.02 * violation if extra else 0.0)
+        else:
+            rows = working_set(
+                a, guide if first else residual, lo, hi, epsilon, wanted, np.bool_(True)
+            )
+            block = scratch.reshape(-1)[: len(rows) ** 2].reshape(len(rows), len(rows))
+            gather(Q, rows, rows, block)
+            goal = (0.02 if first else 0.15) * violation
+        r, x, low, high = (
+            np.empty(len(rows)),
+            np.empty(len(rows)),
+            np.empty(len(rows)),
+            np.empty(len(rows)),
+        )
+        for k, row in enumerate(rows):
+            r[k], x[k], low[k], high[k], used[row] = residual[row], a[row], lo[row], hi[row], True
+        goal = goal if goal > 1.5 * tol else 0.95 * tol
+        if equality:
+            count = pair_steps(block, r, x, low, high, epsilon, goal, limit - steps)
+        else:
+            count = single_steps(block, r, x, low, high, epsilon, goal, limit - steps)
+        _move(Q, residual, a, rows, x)
+        if count == 0 and not first:
+            return steps, False
+        steps, first = steps + count, False
