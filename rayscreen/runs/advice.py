@@ -26,7 +26,8 @@ def advise(
         advice.append(_about_a_constant(job))
     elif assessment is not None:
         advice += _about_baselines(job, assessment)
-    advice += [_about_an_edge(edge) for edge in job.space.edges(outcome.best.params)]
+    edges = job.space.edges(outcome.best.params)
+    advice += [_about_an_edge(edge, job.dimension) for edge in edges]
     if assessment is not None and not job.plan.outer:
         advice += _about_a_small_test(job, assessment.predictions.rows)
     return advice
@@ -68,12 +69,16 @@ def _about_baselines(job: Job, assessment: Assessment) -> Iterator[str]:
         )
 
 
-def _about_an_edge(edge: Edge) -> str:
+def _about_an_edge(edge: Edge, dimension: int) -> str:
     direction = "lower" if edge.side == "lowest" else "higher"
+    span = f"{edge.low:.4g} to {edge.high:.4g}"
+    if edge.name == "gamma":
+        written = f"{edge.low * dimension:.4g} to {edge.high * dimension:.4g}"
+        span = f"the space's {written}, divided by {dimension} features"
     return (
-        f"The winner's {edge.name}, {edge.value:.4g}, is at the edge of its range "
-        f"({edge.low:.4g} to {edge.high:.4g}), so a {direction} one may be better. "
-        "Widen the range in a copy of the space, and pass that to --space."
+        f"The winner's {edge.name}, {edge.value:.4g}, is at the edge of its range ({span}), so a "
+        f"{direction} one may be better. Widen the range in a copy of the space, and pass that to "
+        "--space."
     )
 
 

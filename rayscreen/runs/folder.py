@@ -3,7 +3,8 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from types import GenericAlias
+from typing import Any, TypeVar, get_origin, get_type_hints
 
 from rayscreen.deploy.atomic import write_atomically
 from rayscreen.errors import RayscreenError
@@ -66,7 +67,7 @@ class Summary:
     advice: list[str] = field(default_factory=list)
 
 
-Record = TypeVar("Record", RunInfo, Summary)
+Record = TypeVar("Record")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -97,12 +98,21 @@ def run_folders(folder: Path) -> list[Path]:
     return sorted(path.parent for path in folder.glob(f"{TARGET}*/{RUN}"))
 
 
+def typed_record(kind: type[Record], content: dict[str, Any]) -> Record:
+    """A dataclass from JSON. Raises TypeError for a field that is unknown, missing or mistyped."""
+    for name, hint in get_type_hints(kind).items():
+        expected = get_origin(hint) if isinstance(hint, GenericAlias) else hint
+        if name in content and not isinstance(content[name], expected):
+            raise TypeError(f"{name} cannot be {content[name]!r}")
+    return kind(**content)
+
+
 def _read_record(path: Path, kind: type[Record]) -> Record:
     try:
         content = dict(json.loads(path.read_text(encoding="utf-8")))
         version = content.pop("format", None)
         if version == FORMAT:
-            return kind(**content)
+            return typed_record(kind, content)
     except (ValueError, TypeError) as error:
         raise RayscreenError(f"{path} is damaged: {error}") from error
     raise RayscreenError(

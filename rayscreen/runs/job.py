@@ -36,6 +36,7 @@ class Job:
     dataset: Dataset
     notes: list[str]
     space: Space
+    dimension: int  # what the gamma of the space's file was divided by
     classification: bool
     metric: Metric
     metrics: dict[str, Metric]  # all that are reported
@@ -146,6 +147,7 @@ def _make_job(table: Table, roles: Roles, options: TuneOptions) -> Job:
         dataset=dataset,
         notes=[table.description, *table.notes, *dataset.notes],
         space=make_space(options.space, n_features=dimension, models=options.model),
+        dimension=dimension,
         classification=roles.classification,
         metric=metric,
         metrics=metrics,

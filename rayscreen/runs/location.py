@@ -32,7 +32,12 @@ def settle_options(given: Mapping[str, Any]) -> TuneOptions:
     folders = files.run_folders(out)
     if not folders:
         raise RayscreenError(f"{out} holds no run to resume: leave out --resume to start one")
-    return resumed_options(files.read_info(folders[0]).options, {**given, "out": str(out)})
+    written = files.read_info(folders[0]).options
+    try:
+        saved = files.typed_record(TuneOptions, written).saved()
+    except (TypeError, ValueError) as error:
+        raise RayscreenError(f"{folders[0] / files.RUN} is damaged: {error}") from error
+    return resumed_options(saved, {**given, "out": str(out)})
 
 
 def target_folders(root: Path, targets: list[str]) -> list[Path]:

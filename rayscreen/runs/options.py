@@ -1,7 +1,7 @@
 """The options of `rayscreen tune`, and those that a resumed run takes from its folder."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rayscreen.errors import RayscreenError
@@ -86,17 +86,14 @@ class TuneOptions:
 
 def resumed_options(saved: Mapping[str, Any], given: Mapping[str, Any]) -> TuneOptions:
     """The saved options, updated by those given again. Refuses a change that alters the scores."""
-    known = {option.name for option in fields(TuneOptions)}
-    if unknown := sorted(set(saved) - known):
-        raise RayscreenError(f"cannot resume: the run has unknown options: {', '.join(unknown)}")
     for name, value in given.items():
         is_fixed = name not in (*_NOT_SAVED, *_MAY_CHANGE, *_COLUMNS)
-        if is_fixed and saved.get(name) not in (value, None, []):
+        if is_fixed and saved[name] not in (value, None, []):
             raise RayscreenError(
                 f"cannot resume: --{name.replace('_', '-')} was {_typed(saved[name])} "
                 f"and is now {_typed(value)}"
             )
-    reading = {**saved.get("reading", {}), **given.get("reading", {})}
+    reading = {**saved["reading"], **given.get("reading", {})}
     return TuneOptions(**{**saved, **given, "reading": reading})
 
 

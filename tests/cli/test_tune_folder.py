@@ -205,3 +205,11 @@ def test_a_newer_or_damaged_run_folder_is_refused(capsys, content, cause):
     assert cause in refusal(capsys, *RESUME)
     assert main(["report", "run"]) == 1
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("option", [{"seed": "x"}, {"cv": "x"}, {"target": 3}, {"colour": 1}])
+def test_damaged_options_are_refused(capsys, option):
+    shutil.copytree(FORMAT_1, "run")
+    info = Run(Path("run")).info
+    Path("run/run.json").write_text(json.dumps({**info, "options": info["options"] | option}))
+    assert "run.json is damaged" in refusal(capsys, *RESUME)

@@ -218,6 +218,11 @@ def test_a_winner_at_the_edge_is_pointed_out(capsys):
     assert "a higher one may be better" in capsys.readouterr().out
 
 
+def test_an_edge_of_gamma_is_given_as_the_space_writes_it():
+    run = tune(wave(), *space("C: 1\ngamma: [0.003, 0.03, 0.3]"))
+    assert "gamma, 0.1, is at the edge of its range (the space's 0.003 to 0.3," in advice(run)
+
+
 def test_a_constant_winner_is_pointed_out():
     assert "predicts a constant" in advice(tune(wave(), *space("epsilon: 10")))
 
