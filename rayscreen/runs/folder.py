@@ -102,6 +102,8 @@ def typed_record(kind: type[Record], content: dict[str, Any]) -> Record:
     """A dataclass from JSON. Raises TypeError for a field that is unknown, missing or mistyped."""
     for name, hint in get_type_hints(kind).items():
         expected = get_origin(hint) if isinstance(hint, GenericAlias) else hint
+        if isinstance(0.0, expected):
+            expected |= int  # JSON has one kind of number.
         if name in content and not isinstance(content[name], expected):
             raise TypeError(f"{name} cannot be {content[name]!r}")
     return kind(**content)
