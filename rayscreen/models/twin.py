@@ -13,7 +13,7 @@ from rayscreen.models.features import Features
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
 from rayscreen.models.twin_base import TwinEstimator, TwinFit
 from rayscreen.models.whitening import Factor, Whitening, gram_of
-from rayscreen.qp.problem import Gram, Problem
+from rayscreen.qp.problem import Gram, Problem, Solution
 
 
 class Bound(NamedTuple):
@@ -72,9 +72,9 @@ class _Regression:
         p = hat.residual + (bound.limit - bound.fitted) / self.spread
         return Problem(hat.gram, p, 0.0, np.minimum(edge, 0), np.maximum(edge, 0), equality=False)
 
-    def function(self, hat: _Hat, bound: Bound, a: Array) -> tuple[Array, float]:
+    def function(self, hat: _Hat, bound: Bound, solution: Solution) -> tuple[Array, float]:
         """w and b of f = Q(St + a), in the target's units."""
-        u = self.spread * (hat.ridge_fit + a @ hat.factor.Z)
+        u = self.spread * (hat.ridge_fit + hat.factor.project(solution))
         w = hat.factor.weights(u[:-1])
         return w, self.mean + bound.fitted + u[-1] * hat.factor.Z[0, -1] - self.centre @ w
 
@@ -129,8 +129,9 @@ class TwinRegressor(RegressorMixin, TwinEstimator):
         epsilons = (self.epsilon if e is None else e for e in (self.epsilon1, self.epsilon2))
         solutions, functions = [], []
         for index, bound in enumerate(self._bounds(*self._penalties(), *epsilons)):
-            solutions.append(self._solve(regression.problem(hat, bound), context, index))
-            functions.append(regression.function(hat, bound, solutions[-1].a))
+            problem = regression.problem(hat, bound)
+            solutions.append(self._solve_on(hat.factor.Z, problem, context, index))
+            functions.append(regression.function(hat, bound, solutions[-1]))
         weights, intercepts = (np.array(part).T for part in zip(*functions, strict=True))
         features, held_out = regression.features, regression.held_out
         machine = Machine(features.expansion(weights, intercepts), "mean")

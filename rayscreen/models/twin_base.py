@@ -1,7 +1,7 @@
 """What the three twin models share: their features, two penalties, and their attributes."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +11,8 @@ from rayscreen.models.base import ScreenedEstimator
 from rayscreen.models.features import Features, basis_size, has_own_columns
 from rayscreen.models.training import Fit, TrainContext, TrainingSet
 from rayscreen.models.whitening import STORED_ROWS
+from rayscreen.qp.factor import FactorGram
+from rayscreen.qp.problem import Problem, Solution
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,14 @@ class TwinEstimator(ScreenedEstimator):
 
     def _penalties(self) -> tuple[float, float]:
         return self.C if self.C1 is None else self.C1, self.C if self.C2 is None else self.C2
+
+    def _solve_on(self, Z: Array, problem: Problem, context: TrainContext, index: int) -> Solution:
+        """Solve a problem whose Q is ZZᵀ. If Q was formed and is too ill-conditioned, use Z."""
+        solution = self._solve(problem, context, index)
+        stalled = not (solution.converged or solution.timed_out or self.max_iter >= 0)
+        if stalled and not isinstance(problem.gram, FactorGram):
+            return self._solve(replace(problem, gram=FactorGram(Z)), context, index)
+        return solution
 
     def _shared(
         self,

@@ -124,8 +124,8 @@ class TWSVM(PairwiseClassifier, TwinEstimator):
                 index, second = position[label, opponent.label], label > opponent.label
                 hi = self._penalties()[second] * weights[planes.members(opponent.label)]
                 problem = Problem(opponent.gram, np.ones(len(hi)), 0.0, 0 * hi, hi, False)
-                solutions[index] = self._solve(problem, context, index)
-                normal = opponent.factor.weights(solutions[index].a @ opponent.factor.Z)
+                solutions[index] = self._solve_on(opponent.factor.Z, problem, context, index)
+                normal = opponent.factor.weights(opponent.factor.project(solutions[index]))
                 normals[:, index] = _unit(normal if second else -normal)
         features, held_out = planes.features, planes.held_out
         machine = Machine(features.expansion(normals[:-1], normals[-1]), "nearest", data.classes)

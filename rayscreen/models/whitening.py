@@ -11,7 +11,7 @@ from scipy.linalg import cholesky, lapack, solve_triangular
 from rayscreen.deploy.kernel import Array
 from rayscreen.qp.factor import FactorGram
 from rayscreen.qp.gram import StoredGram
-from rayscreen.qp.problem import Gram
+from rayscreen.qp.problem import Gram, Solution
 from rayscreen.qp.systems import FEW_COLUMNS, ROUNDING
 
 # How large the rounding error of HᵀH may be, as a share of δ, for its Cholesky factor and for its
@@ -37,6 +37,10 @@ class Factor:
 
     Z: Array
     weights: Callable[[Array], Array]
+
+    def project(self, solution: Solution) -> Array:
+        """Zᵀa. The linear path has it already, and more accurately."""
+        return solution.a @ self.Z if solution.w is None else solution.w
 
 
 @dataclass(frozen=True, eq=False)

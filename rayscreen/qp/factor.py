@@ -21,7 +21,7 @@ class FactorGram:
             self.Z.sum_duplicates()
             self.diagonal: Array = self.Z.multiply(self.Z).sum(axis=1)
         else:
-            self.Z = np.require(Z.toarray() if sparse.issparse(Z) else Z, np.float64, "CW")
+            self.Z = np.require(Z.toarray() if sparse.issparse(Z) else Z, np.float64, ["C", "W"])
             self.diagonal = np.einsum("ij,ij->i", self.Z, self.Z)
         self.roundoff = ROUNDING
 

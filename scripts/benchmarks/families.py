@@ -155,7 +155,8 @@ def linear_svr(folder: Path) -> list[Row]:
         total(row[key] for row in rows)
         for total, key in ((sum, "rayscreen (s)"), (sum, "peer (s)"), (max, "score difference"))
     )
-    return [*rows, comparison("linear SVR, all five", "LinearSVR", our_total, their_total, worst)]
+    peer = "LinearSVR, which penalises the intercept"
+    return [*rows, comparison("linear SVR, all five", peer, our_total, their_total, worst)]
 
 
 def _primal(model: Any, X: np.ndarray, y: np.ndarray) -> float:

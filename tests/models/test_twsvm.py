@@ -66,3 +66,9 @@ def test_a_class_weight_is_a_weight_on_the_class_rows():
     by_row = TWSVM(kernel="linear").fit(X, y, np.where(y == 0, 5, 1)).decision_function(new)
     assert_allclose(by_class, by_row, atol=1e-4)
     assert np.abs(by_class - TWSVM(kernel="linear").fit(X, y).decision_function(new)).max() > 0.01
+
+
+def test_converges_where_the_formed_matrix_is_too_ill_conditioned():
+    rng = np.random.default_rng(0)
+    X, y = 30 * rng.normal(size=(150, 8)), rng.integers(2, size=150)
+    assert TWSVM(kernel="poly", gamma=1, C=1e8, ridge=1e-6).fit(X, y).converged_
