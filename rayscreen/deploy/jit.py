@@ -37,7 +37,7 @@ def reinterpret(_: Any, value: Any) -> Any:
 
 
 def half_power(t: Any) -> Any:
-    """2⁻ᵗ for t ≥ 0. Compiled, it is a polynomial accurate to the last bit or two."""
+    """2⁻ᵗ for t ≥ 0. Compiled, it is a polynomial accurate to the last few bits."""
     return 2.0**-t
 
 
@@ -47,20 +47,21 @@ def _half_power(t: Any) -> Any:
     single = t == types.float32
     real: Any = np.float32 if single else np.float64
     whole: Any = np.int32 if single else np.int64
-    degree, bias, shift, cap = (6, 127, 23, 60) if single else (12, 1023, 52, 500)
-    series = [math.log(2) ** k / math.factorial(k) for k in range(degree + 1)]
-    if single:
-        fitted = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=(-0.5, 0.5))
-        series = [1.0, *fitted.convert(kind=np.polynomial.Polynomial).coef[1:]]
-    coefficients = tuple(real(c) for c in reversed(series))
+    degree, shift, cap = (6, 23, 60) if single else (10, 52, 500)
+    fitted = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=(-0.5, 0.5))
+    series = [1.0, *fitted.convert(kind=np.polynomial.Polynomial).coef[1:]]
+    even, odd = (tuple(real(c) for c in series[first::2][::-1]) for first in (0, 1))
+    one = (2 ** (7 if single else 10) - 1) << shift
 
     def polynomial(t: Any) -> Any:
         t = t if t < real(cap) else real(cap)
         nearest = np.int32(t + real(0.5))
         fraction = real(nearest) - t
-        value = coefficients[0]
-        for k in range(1, degree + 1):
-            value = value * fraction + coefficients[k]
-        return value * reinterpret(whole((bias - nearest) << shift))
+        # Two short chains of multiplications overlap in the processor; one long one cannot.
+        square, evens, odds = fraction * fraction, even[0], real(0)
+        for k in range(degree // 2):
+            evens = evens * square + even[k + 1]
+            odds = odds * square + odd[k] if k else odd[0]
+        return (evens + fraction * odds) * reinterpret(whole(one - (nearest << shift)))
 
     return polynomial

@@ -1,15 +1,9 @@
 """Kernel rows at speed: compiled, vectorised, and summed in tiles that stay in the cache."""
 
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from itertools import pairwise
 from typing import Any
 
-import joblib
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from rayscreen.deploy.jit import compiled, half_power, part
 from rayscreen.deploy.kernel import (
@@ -21,21 +15,19 @@ from rayscreen.deploy.kernel import (
     is_sparse,
     squared_norms,
 )
+from rayscreen.deploy.threads import in_parts, own_threads
 
 # Up to here a loop over differences beats BLAS, and it does not cancel.
 FEW_FEATURES = 24
 _STRIP = 512
 _TILE_ROWS = 256
 _TILE_ENTRIES = 1 << 18
-_ENTRIES_FOR_A_THREAD = 400_000
 
 
 @part
 def _strip(x: Array, columns: Array, first: int, squared: bool, out: Array) -> None:
     """out[j] = 2^−distance(x, columns[:, first + j]), squared Euclidean or Manhattan."""
-    n = len(out)
-    for j in range(n):
-        out[j] = 0
+    n, zero = len(out), out.dtype.type(0)
     grouped = len(x) - len(x) % 4 if squared else 0
     for k in range(0, grouped, 4):
         z0, z1 = columns[k, first:], columns[k + 1, first:]
@@ -43,19 +35,19 @@ def _strip(x: Array, columns: Array, first: int, squared: bool, out: Array) -> N
         x0, x1, x2, x3 = x[k], x[k + 1], x[k + 2], x[k + 3]
         for j in range(n):
             d0, d1, d2, d3 = z0[j] - x0, z1[j] - x1, z2[j] - x2, z3[j] - x3
-            out[j] += d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3
+            out[j] = (out[j] if k else zero) + d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3
     for k in range(grouped, len(x)):
         z0, x0 = columns[k, first:], x[k]
         for j in range(n):
             d0 = z0[j] - x0
-            out[j] += d0 * d0 if squared else abs(d0)
+            out[j] = (out[j] if k else zero) + (d0 * d0 if squared else abs(d0))
     for j in range(n):
         out[j] = half_power(out[j])
 
 
 @compiled
-def _fill(A: Array, columns: Array, squared: bool, out: Array, start: int, stop: int) -> None:
-    for i in range(start, stop):
+def _fill(A: Array, columns: Array, squared: bool, out: Array) -> None:
+    for i in range(len(A)):
         for first in range(0, columns.shape[1], 2 * _STRIP):
             _strip(A[i], columns, first, squared, out[i, first : first + 2 * _STRIP])
 
@@ -64,25 +56,34 @@ def _fill(A: Array, columns: Array, squared: bool, out: Array, start: int, stop:
 def _accumulate(
     A: Array, weights: Array, columns: Array, squared: bool, out: Array, start: int, stop: int
 ) -> None:
-    buffer = np.empty(_STRIP, A.dtype)
+    buffer, rows = np.empty((4, _STRIP), A.dtype), np.arange(4)
     for first in range(start, stop, _STRIP):
-        values = buffer[: min(_STRIP, stop - first)]
-        for i in range(len(A)):
-            _strip(A[i], columns, first, squared, values)
+        width = min(_STRIP, stop - first)
+        for i in range(0, len(A), 4):
+            count = min(4, len(A) - i)
+            for k in range(count):
+                _strip(A[i + k], columns, first, squared, buffer[k, :width])
             for k in range(len(out)):
-                weight, total = weights[i, k], out[k, first:]
-                for j in range(len(values)):
-                    total[j] += weight * values[j]
+                add_rows(buffer, rows[:count], weights[k, i:], out[k, first : first + width])
 
 
 @compiled
-def _dots_to_rbf(dots: Array, row_norms: Array, column_norms: Array) -> None:
+def _dots_to_rbf(dots: Array, row_norms: Array, column_norms: Array, first: int) -> None:
     zero = dots.dtype.type(0)
     for i in range(len(dots)):
-        row, norm = dots[i], row_norms[i]
+        row, norm, others = dots[i, first:], row_norms[i], column_norms[first:]
         for j in range(len(row)):
-            distance = norm + column_norms[j] - (row[j] + row[j])
+            distance = norm + others[j] - (row[j] + row[j])
             row[j] = half_power(distance if distance > zero else zero)
+
+
+@compiled
+def _mirror(square: Array, start: int, stop: int) -> None:
+    """Copy rows start to stop, from column `stop` on, into the columns that mirror them."""
+    for j in range(stop, len(square)):
+        target = square[j, start:stop]
+        for i in range(len(target)):
+            target[i] = square[np.uint64(start + i), np.uint64(j)]
 
 
 @compiled
@@ -99,30 +100,6 @@ def add_rows(matrix: Array, rows: Array, weights: Array, out: Array) -> None:
         q0, w0 = matrix[rows[k]], weights[k]
         for j in range(len(out)):
             out[j] += w0 * q0[j]
-
-
-@cache
-def _thread_pools() -> tuple[int, ThreadpoolController]:
-    return joblib.cpu_count(), ThreadpoolController().select(user_api="blas")
-
-
-def usable_threads() -> int:
-    """The cores that this process may use: BLAS's limit is how users and schedulers say so."""
-    cores, blas = _thread_pools()
-    return min([cores, *(pool["num_threads"] for pool in blas.info())])
-
-
-def in_parts(work: Callable[[int, int], None], count: int, entries: int, threads: int) -> None:
-    """Run `work(start, stop)` over range(count), on several threads if `entries` justify it."""
-    threads = min(threads, count, entries // _ENTRIES_FOR_A_THREAD)
-    if threads <= 1:
-        return work(0, count)
-    own, *others = pairwise(count * k // threads for k in range(threads + 1))
-    with ThreadPoolExecutor(len(others)) as pool:
-        running = [pool.submit(work, *bounds) for bounds in others]
-        work(*own)
-        for future in running:
-            future.result()
 
 
 def is_direct(kernel: Kernel, points: Points) -> bool:
@@ -147,38 +124,55 @@ class Tiles:
 
     def fill(self, A: Points, out: Array) -> None:
         """out[:] = K(A, points)."""
-        if self.direct:
-            arguments = (A, self.columns, self.squared, out)
-            in_parts(lambda i, j: _fill(*arguments, i, j), len(A), out.size, self.threads)
-        elif self.plain is None:
-            np.matmul(A, self.points.T, out=out)
-            norms = squared_norms(A)
-            in_parts(
-                lambda i, j: _dots_to_rbf(out[i:j], norms[i:j], self.norms),
-                len(A),
-                out.size,
-                self.threads,
-            )
-        else:
-            step = max(32, _TILE_ENTRIES // self.size)
-            with np.errstate(over="ignore"):
-                for i in range(0, A.shape[0], step):
-                    out[i : i + step] = self.plain.rows(A[i : i + step])
+        if self.plain is None:
+            in_parts(lambda i, j: self._fill(A[i:j], out[i:j]), len(A), self._cost, self.threads)
+            return
+        step = max(32, _TILE_ENTRIES // self.size)
+        with np.errstate(over="ignore"):
+            for i in range(0, A.shape[0], step):
+                out[i : i + step] = self.plain.rows(A[i : i + step])
+
+    def fill_own(self, out: Array) -> None:
+        """out[:] = K(points[:len(out)], points), by symmetry where an entry is costly."""
+        count = len(out)
+        if self.direct or self.plain is not None:
+            return self.fill(self.points[:count], out)
+        strips = iter(range(0, count, _TILE_ROWS))
+
+        def take_strips(*_: int) -> None:
+            for i in strips:
+                stop = min(i + _TILE_ROWS, count)
+                self._fill(self.points[i:stop], out[i:stop], i)
+                _mirror(out, i, stop)
+
+        in_parts(take_strips, count, self._cost, self.threads)
 
     def accumulate(self, A: Points, weights: Array, out: Array) -> None:
         """out += weights.T @ K(A, points), without storing K. `out` is float64, (k, points)."""
-        count = A.shape[0]
+        weights = np.ascontiguousarray(weights.T)
         if self.direct:
             arguments = (A, weights, self.columns, self.squared, out)
-            entries = count * self.size
-            in_parts(lambda i, j: _accumulate(*arguments, i, j), self.size, entries, self.threads)
+            in_parts(lambda i, j: _accumulate(*arguments, i, j), self.size, len(A), self.threads)
             return
+        count = A.shape[0]
         buffer = np.empty((min(count, _TILE_ROWS), self.size), self.dtype)
         for i in range(0, count, _TILE_ROWS):
             tile = buffer[: min(_TILE_ROWS, count - i)]
             self.fill(A[i : i + _TILE_ROWS], tile)
-            for total, column in zip(out, weights[i : i + _TILE_ROWS].T, strict=True):
-                add_rows(tile, np.arange(len(tile)), column.copy(), total)
+            for total, row in zip(out, weights, strict=True):
+                add_rows(tile, np.arange(len(tile)), row[i:], total)
+
+    @property
+    def _cost(self) -> int:
+        """Roughly the nanoseconds that one row takes."""
+        return self.size * (1 + self.points.shape[1] // 32)
+
+    def _fill(self, A: Array, out: Array, first: int = 0) -> None:
+        if self.direct:
+            _fill(A, self.columns, self.squared, out)
+        else:
+            np.matmul(A, self.points[first:].T, out=out[:, first:])
+            _dots_to_rbf(out, squared_norms(A), self.norms, first)
 
 
 def _is_rescaled(kernel: Kernel, points: Points) -> bool:
@@ -198,15 +192,19 @@ def place(kernel: Kernel, points: Points, centre: Array | None, dtype: Any) -> P
 def expand(kernel: Kernel, vectors: Points, weights: Array, X: Points) -> Array:
     """K(X, vectors) @ weights in float64, on every usable core."""
     centre = None if is_sparse(vectors) else vectors.mean(axis=0)
-    placed, threads = place(kernel, vectors, centre, np.float64), usable_threads()
-    weights = np.array(weights, np.float64, order="C")
+    placed = place(kernel, vectors, centre, np.float64)
+    weights = np.array(weights, np.float64, order="F")
     outputs = np.empty((X.shape[0], weights.shape[1]))
-    step = 1 << 14 if is_direct(kernel, vectors) else 1 << 11
-    for i in range(0, X.shape[0], step):
-        rows = X[i : i + step]
-        rows = type(vectors)(rows) if centre is None else dense(rows)
-        totals = np.zeros((weights.shape[1], rows.shape[0]))
-        tiles = Tiles(kernel, place(kernel, rows, centre, np.float64), np.float64, threads)
-        tiles.accumulate(placed, weights, totals)
-        outputs[i : i + step] = totals.T
+
+    def expand_rows(start: int, stop: int) -> None:
+        for i in range(start, stop, 2 * _STRIP):
+            rows = X[i : min(i + 2 * _STRIP, stop)]
+            rows = type(vectors)(rows) if centre is None else dense(rows)
+            totals = np.zeros((weights.shape[1], rows.shape[0]))
+            tiles = Tiles(kernel, place(kernel, rows, centre, np.float64), np.float64, 1)
+            tiles.accumulate(placed, weights, totals)
+            outputs[i : i + rows.shape[0]] = totals.T
+
+    with own_threads() as threads:
+        in_parts(expand_rows, X.shape[0], len(weights) * (2 + X.shape[1] // 8), threads)
     return outputs

@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator, is_classifier
@@ -11,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from rayscreen.deploy.kernel import Array, Kernel, Points
 from rayscreen.deploy.machine import Machine
-from rayscreen.deploy.tiles import usable_threads
+from rayscreen.deploy.threads import own_threads
 from rayscreen.models.inputs import ACCEPTED, training_set
 from rayscreen.models.parameters import check_parameter
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
@@ -41,7 +42,8 @@ class ScreenedEstimator(BaseEstimator, ABC):
         data = self.prepare(X, y, sample_weight)
         megabytes = getattr(self, "cache_size", None)
         workspace = Workspace(DEFAULT_BUDGET if megabytes is None else int(megabytes * 2**20))
-        fit = self.train(data, TrainContext(threads=usable_threads(), workspace=workspace))
+        with nullcontext(1) if self._is_factorised() else own_threads() as threads:
+            fit = self.train(data, TrainContext(threads=threads, workspace=workspace))
         if getattr(self, "verbose", False):
             for solution in fit.solutions:
                 print(f"{solution.iterations} steps, duality gap {solution.gap:.3g}")
@@ -99,6 +101,10 @@ class ScreenedEstimator(BaseEstimator, ABC):
         if self.kernel == "linear":
             return vectors
         return vectors + min(8 * n_rows**2, DEFAULT_BUDGET) + 16 * min(n_rows, 4096) ** 2
+
+    def _is_factorised(self) -> bool:
+        """Whether a fit's time goes into large BLAS calls, which use the cores by themselves."""
+        return self.kernel == "linear" or hasattr(self, "ridge")
 
     def _kernel(self, data: TrainingSet) -> Kernel:
         """The kernel with a number for gamma, and none of the parameters that it ignores."""

@@ -44,6 +44,7 @@ def _use_every_loop() -> None:
         for features in (2, FEW_FEATURES + 1):
             sample = Sample(random.normal(size=(size, features)), size)
             KernelGram(kernel, sample, dtype, Buffers(0)).times(p)
+            kernel_gram(kernel, sample, dtype, Buffers())
         gram = kernel_gram(kernel, Sample(sample.points[:, :2], size), dtype, Buffers())
         gram.block(np.arange(2))
         problem = Problem(gram, p, 0.1, -bound, bound, equality=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from rayscreen.deploy.tiles import add_rows
 from rayscreen.qp.descent import descend
-from rayscreen.qp.gram import MatrixGram
+from rayscreen.qp.gram import MatrixGram, StoredGram
 from rayscreen.qp.optimality import Census, census, make_feasible, working_set
 from rayscreen.qp.pairs import MAX_BLOCK
 from rayscreen.qp.problem import Array, Iterate, Options, Problem
@@ -131,9 +131,9 @@ class BlockMethod:
             extra = 64 + 0.25 * free + 0.04 * n + min(2 * violators, 512)
         keep_free = free + 256 < self.max_rows
         split &= keep_free
-        extra = min(int(extra), _MOST_EXTRA_ROWS + free // 2, self.max_rows - free - 2)
+        extra = min(int(extra), (n // 5 if point.guided else 0) + _MOST_EXTRA_ROWS + free // 2, self.max_rows - free - 2)
         everything = free + extra > 0.8 * n or not options.set_aside
-        if (everything or (self.gram.is_small and not split)) and n <= self.max_rows:
+        if (everything or (isinstance(self.gram, StoredGram) and not split)) and n <= self.max_rows:
             return _Plan(problem.unfixed, 0.9 * options.tol, split, found.size, noise)
         if not keep_free:
             extra = min(_MOST_EXTRA_ROWS, self.max_rows - 2)

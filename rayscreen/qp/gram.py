@@ -65,7 +65,6 @@ class MatrixGram(ABC):
         size = self.size = len(diagonal)
         self.diagonal, self.typical = diagonal, float(diagonal.mean())
         self.dtype, self.buffers = np.dtype(dtype), buffers or Buffers()
-        self.is_small = size * columns * self.dtype.itemsize <= _SMALL
         self.roundoff = float(np.finfo(dtype).eps)
         self._last, self._product = np.zeros(size), np.zeros(columns)
 
@@ -186,7 +185,7 @@ class KernelGram(MatrixGram):
     ) -> None:
         size, columns = sample.size, sample.points.shape[0]
         super().__init__(sample.diagonal(kernel), columns, dtype, buffers)
-        self.kernel, self.threads = kernel, threads
+        self.kernel, self.sample, self.threads = kernel, sample, threads
         self.roundoff *= sample.single_precision_loss(kernel)
         self.points = place(kernel, sample.points, sample.centre, dtype)
         self.tiles = Tiles(kernel, self.points, dtype, threads)
@@ -196,6 +195,16 @@ class KernelGram(MatrixGram):
             capacity = 0
         self._stored = buffers.take("rows", (capacity, columns), dtype)
         self._slots, self._used = np.full(size, -1), 0
+
+    def restrict(self, rows: Array) -> MatrixGram:
+        """The matrix of some of the rows. It borrows the buffers, so use it before this one."""
+        assert not self._used
+        sample = Sample(self.sample.points[rows], len(rows))
+        return kernel_gram(self.kernel, sample, self.dtype, self.buffers, self.threads)
+
+    @property
+    def is_untouched(self) -> bool:
+        return not self._used
 
     def _store(self, rows: Array) -> Array:
         """Compute and keep those of `rows` that fit; return each row's slot, or −1."""
@@ -221,7 +230,7 @@ class KernelGram(MatrixGram):
             gather(self._stored, slots, rows, out)
         else:
             points = self.points[rows]
-            Tiles(self.kernel, points, self.dtype, self.threads).fill(points, out)
+            Tiles(self.kernel, points, self.dtype, self.threads).fill_own(out)
 
 
 def kernel_gram(
@@ -231,11 +240,13 @@ def kernel_gram(
     size, columns = sample.size, sample.points.shape[0]
     if kernel.name == "precomputed":
         return StoredGram(np.ascontiguousarray(sample.points.T, dtype), buffers)
-    if size * columns * np.dtype(dtype).itemsize > _SMALL:
+    # Nearly every row of a costly kernel gets used, and symmetry halves the cost of them all.
+    limit = _SMALL if is_direct(kernel, sample.points) else max(_SMALL, buffers.budget)
+    if size * columns * np.dtype(dtype).itemsize > limit:
         return KernelGram(kernel, sample, dtype, buffers, threads)
     points = place(kernel, sample.points, sample.centre, dtype)
     matrix = buffers.take("rows", (size, columns), dtype)
-    Tiles(kernel, points, dtype, threads).fill(points[:size], matrix)
+    Tiles(kernel, points, dtype, threads).fill_own(matrix)
     gram = StoredGram(matrix, buffers)
     gram.roundoff *= sample.single_precision_loss(kernel)
     return gram

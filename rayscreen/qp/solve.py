@@ -8,13 +8,14 @@ import numpy as np
 
 from rayscreen.qp.blocks import BlockMethod
 from rayscreen.qp.factor import FactorGram
-from rayscreen.qp.gram import MatrixGram
+from rayscreen.qp.gram import KernelGram, MatrixGram
 from rayscreen.qp.optimality import check, make_feasible
 from rayscreen.qp.problem import Array, Gram, Iterate, Options, Problem, Solution, Start
 from rayscreen.qp.reduced import CvxoptMethod, FactorMethod
 from rayscreen.qp.screening import Point, feature_norms, is_promising, screen
 
 TINY = 64
+_PART = 4
 
 
 class Method(Protocol):
@@ -34,7 +35,31 @@ def solve(
     `known` is the same problem in a narrower box that is already proved. Neither it nor `start`
     can change the answer: (2) is checked on every sample, in the full box.
     """
-    return _Solve(problem, options, start, known or problem).run()
+    return _Solve(problem, options, start or _rehearsal(problem, options), known or problem).run()
+
+
+def _rehearsal(problem: Problem, options: Options) -> Start | None:
+    """A start for a large cold problem, from the same problem on a random part of its samples.
+
+    It puts most samples in their final state at once, so their rows are computed only once.
+    """
+    gram, n = problem.gram, len(problem.p)
+    if not (isinstance(gram, KernelGram) and gram.is_untouched and options.solver == "auto"):
+        return None
+    rows = np.sort(np.random.default_rng(0).choice(n, n // _PART, replace=False))
+    lo, hi = _PART * problem.lo[rows], _PART * problem.hi[rows]
+    part = replace(problem, gram=gram.restrict(rows), p=problem.p[rows], lo=lo, hi=hi)
+    rough = solve(part, replace(options, tol=max(options.tol, 0.02 * float(part.p.std()))))
+    free = np.count_nonzero((lo < rough.a) & (rough.a < hi) & (rough.a != 0))
+    if not rough.converged or 3 * free > np.count_nonzero(rough.a):
+        return None
+    a = np.zeros(n)
+    a[rows] = rough.a
+    residual = problem.p - gram.times(a) - rough.b
+    edge = problem.epsilon
+    a = np.select([residual > edge, residual < -edge], [problem.hi, problem.lo])
+    a[rows] = rough.a / _PART
+    return Start(a, problem.width, residual)
 
 
 def polished(problem: Problem, options: Options, solution: Solution) -> Solution:
