@@ -15,17 +15,33 @@ from threadpoolctl import ThreadpoolController
 _NANOSECONDS_FOR_A_THREAD = 400_000
 
 
+_lock = threading.Lock()
+_limiters: list[Any] = []
+
+
 @cache
-def _machine() -> tuple[int, Any]:
-    return joblib.cpu_count(), ThreadpoolController().select(user_api="blas")
+def available_cores() -> int:
+    """The cores of this process, within its affinity and its container's limit."""
+    return joblib.cpu_count()
 
 
-class _SerialBlas:
-    """The limit is one for the whole process, so the last user to leave lifts it."""
+@cache
+def _blas() -> ThreadpoolController:
+    # Finding the libraries takes longer than a small search, so it is done once.
+    return ThreadpoolController().select(user_api="blas")
 
-    lock = threading.Lock()
-    users = 0
-    limit: Any = None
+
+@contextmanager
+def blas_threads(count: int) -> Iterator[None]:
+    """Limit BLAS in the whole process. Calls on several threads may end in any order."""
+    with _lock:
+        _limiters.append(_blas().limit(limits=count))
+    try:
+        yield
+    finally:
+        with _lock:
+            # Always the newest, so that the last to leave restores what the first one found.
+            _limiters.pop().restore_original_limits()
 
 
 @contextmanager
@@ -35,19 +51,9 @@ def own_threads() -> Iterator[int]:
     Its workers spin while they wait, which on a busy machine slows small calls a hundredfold.
     Its own limit is how users and schedulers say how many cores are ours.
     """
-    cores, blas = _machine()
-    with _SerialBlas.lock:
-        threads = min([cores, *(pool.num_threads for pool in blas.lib_controllers)])
-        if not _SerialBlas.users:
-            _SerialBlas.limit = blas.limit(limits=1)
-        _SerialBlas.users += 1
-    try:
+    threads = min([available_cores(), *(pool["num_threads"] for pool in _blas().info())])
+    with blas_threads(1):
         yield threads
-    finally:
-        with _SerialBlas.lock:
-            _SerialBlas.users -= 1
-            if not _SerialBlas.users:
-                _SerialBlas.limit.restore_original_limits()
 
 
 def in_parts(work: Callable[[int, int], None], count: int, cost: int, threads: int) -> None:

@@ -20,7 +20,7 @@ from rayscreen.qp.splitting import factorise, penalties, split_steps
 
 # Splitting takes over when a typical |aᵢ|Qᵢᵢ is this many typical residuals, or when pair
 # steps have taken this many steps for each free sample.
-_STIFFNESS = 50
+_STIFFNESS = 60
 _STEPS_FOR_EACH_FREE = 80
 _MOST_EXTRA_ROWS = 2048
 _SPLIT_CYCLES = (28, *[16] * 11)  # splitting steps between attempts to finish by pair steps
@@ -93,8 +93,8 @@ class BlockMethod:
     def __init__(self, gram: MatrixGram) -> None:
         self.gram = gram
         self.max_rows = min(MAX_BLOCK, math.isqrt(gram.buffers.budget // (3 * gram.dtype.itemsize)))
-        self.max_rows = max(self.max_rows, 1024)
-        self.steps, self.may_split = 0, True
+        self.max_rows = max(self.max_rows, _MOST_EXTRA_ROWS + 2)
+        self.steps, self.may_split, self.kept = 0, True, np.empty(0, np.int64)
 
     def improve(self, problem: Problem, point: Iterate, options: Options) -> int:
         plan = self._plan(problem, point, options)
@@ -116,29 +116,43 @@ class BlockMethod:
     def _plan(self, problem: Problem, point: Iterate, options: Options) -> _Plan:
         n, box = len(point.a), (problem.lo, problem.hi, problem.epsilon)
         found = Census(*census(point.a, point.guide, problem.p, *box))
-        free, violators = found.free, found.violators
         noise = max(found.residual + 0.1 * found.spread, options.tol)
-        stiff = found.size * self.gram.typical > _STIFFNESS * noise
-        stiff |= self.steps > _STEPS_FOR_EACH_FREE * (free + 100)
-        split = stiff and self.may_split and (point.guided or violators < free + n // 6 + 64)
-        if split and point.guided:
-            extra = 64 + 0.6 * free + 0.06 * n + min(violators, free + n // 8)
-        elif split:
-            extra = 64 + 0.15 * free + min(violators, free + n // 16)
-        elif point.guided:
-            extra = 128 + 0.6 * free + 0.12 * n + violators
-        else:
-            extra = 64 + 0.25 * free + 0.04 * n + min(2 * violators, 512)
-        keep_free = free + 256 < self.max_rows
-        split &= keep_free
-        extra = min(int(extra), (n // 5 if point.guided else 0) + _MOST_EXTRA_ROWS + free // 2, self.max_rows - free - 2)
-        everything = free + extra > 0.8 * n or not options.set_aside
-        if (everything or (isinstance(self.gram, StoredGram) and not split)) and n <= self.max_rows:
-            return _Plan(problem.unfixed, 0.9 * options.tol, split, found.size, noise)
-        if not keep_free:
-            extra = min(_MOST_EXTRA_ROWS, self.max_rows - 2)
-        rows = working_set(point.a, point.guide, *box, extra, keep_free)
-        tol = 0.1 * (min(point.violation, noise) if split or point.guided else point.violation)
-        return _Plan(
-            rows, tol if tol > 2 * options.tol else 0.9 * options.tol, split, found.size, noise
-        )
+        free_fit = found.free + 256 < self.max_rows
+        split = free_fit and self._is_stiff(found, noise, point)
+        extra, final = _extra_rows(found, n, split, point.guided), 0.9 * options.tol
+        # With Q stored whole, `descend` chooses working sets by itself, outside the GIL.
+        stored = isinstance(self.gram, StoredGram) and not split
+        if n <= self.max_rows and (stored or found.free + extra > 0.8 * n or not options.set_aside):
+            return _Plan(problem.unfixed, final, split, found.size, noise)
+        # A guided set that left many violators outside lacked some samples, but its own are
+        # still the likeliest to be free; dropping them would undo the neighbour's work.
+        grow = 0 < len(self.kept) < min(3 * found.violators, self.max_rows - 1024)
+        extra = min(extra, len(self.kept) // 4 if grow else n)
+        extra = min(extra, self.max_rows - found.free - 2) if free_fit else _MOST_EXTRA_ROWS
+        rows = working_set(point.a, point.guide, *box, extra, free_fit)
+        if grow:
+            rows = np.concatenate([rows, np.setdiff1d(self.kept, rows)])[: self.max_rows]
+        self.kept = rows if grow or point.guided else rows[:0]
+        tol = 0.2 * (min(point.violation, noise) if split or len(self.kept) else point.violation)
+        return _Plan(rows, tol if tol > 3 * options.tol else final, split, found.size, noise)
+
+    def _is_stiff(self, found: Census, noise: float, point: Iterate) -> bool:
+        """Whether splitting will beat pair steps. Far from the optimum, it does not."""
+        near = point.guided or found.violators < found.free + len(point.a) // 6 + 64
+        large = found.size * self.gram.typical > _STIFFNESS * noise
+        slow = self.steps > _STEPS_FOR_EACH_FREE * (found.free + 100)
+        return self.may_split and near and (large or slow)
+
+
+def _extra_rows(found: Census, n: int, split: bool, guided: bool) -> int:
+    """How many samples to take besides the free ones: fewer if a row costs a factorisation's."""
+    free, violators = found.free, found.violators
+    if split and guided:
+        extra = 64 + 0.6 * free + 0.06 * n + min(violators, free + n // 8)
+    elif split:
+        extra = 64 + 0.15 * free + min(violators, free + n // 16)
+    elif guided:
+        extra = 128 + 0.6 * free + 0.15 * n + violators
+    else:
+        extra = 64 + 0.25 * free + 0.04 * n + min(2 * violators, 512)
+    return min(int(extra), _MOST_EXTRA_ROWS + free // 2 + (n // 5 if guided else 0))
