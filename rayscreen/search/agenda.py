@@ -14,6 +14,7 @@ _DRAW_AHEAD = 10_000
 _DRAW_AHEAD_ON_A_BUDGET = 36  # more, once sorted, would spend the budget on one corner of the space
 _BATCH_SECONDS = 4.0  # of one core: about what a kill can lose on each worker
 _LARGEST_BATCH = 128
+_FIRST_RACE_BATCH = 4
 _WORK_PER_OVERHEAD = 8
 _LARGEST_ADAPTIVE_BATCH = 16
 _ADAPTIVE_ROUNDS = 25  # a sampler that learns must see results at least this often
@@ -30,7 +31,7 @@ class Agenda:
         self._objective = objective
         self._sampler = sampler
         self._budgeted = settings.time_budget is not None
-        self._race = settings.race
+        self._race = settings.race and objective.can_race
         # Filling the gaps gives a resumed grid the numbers of an unbroken one.
         self._numbers: Iterator[int] = (n for n in itertools.count() if n not in taken)
         self._chains: list[Chain] = []
@@ -94,6 +95,9 @@ class Agenda:
             rounds = self._sampler.total / (workers * _ADAPTIVE_ROUNDS)
             return max(1, int(min(worthwhile, rounds, _LARGEST_ADAPTIVE_BATCH)))
         size = min(_BATCH_SECONDS, seconds_left / 4) / cost
+        if self._race:
+            # Pruning needs a finished leader, and a better one prunes more: begin small.
+            size = min(size, max(_FIRST_RACE_BATCH, self._sampler.total - self._waiting))
         # Threads share a batch fold by fold, unless they race. Ray's workers take one each.
         at_once = workers if overhead or self._race else workers / len(self._objective.folds)
         if at_once > 1:

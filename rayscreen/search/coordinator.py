@@ -12,6 +12,7 @@ from typing import Any
 
 from rayscreen.search import racing
 from rayscreen.search.agenda import Agenda
+from rayscreen.search.evaluation import standing_of
 from rayscreen.search.folds import CACHE_BYTES
 from rayscreen.search.objective import Objective
 from rayscreen.search.planning import Entry, make_entry, make_tasks
@@ -50,9 +51,9 @@ class Coordinator:
         self.error: Exception | None = None
         self.results: dict[int, TrialResult] = {}
         self.leaders: list[TrialResult] = []
-        self.leader: tuple[float, ...] = ()
+        self.leader: racing.Leader | None = None  # only in a race
         self.sampler = sampler
-        self._race = settings.race and not objective.pooled and len(objective.folds) > 1
+        self._race = settings.race and objective.can_race
         self._limit = settings.trial_time_limit or objective.default_time_limit()
         self._running: dict[int, list[Entry]] = {}
         self._batch_numbers = itertools.count()
@@ -163,14 +164,9 @@ class Coordinator:
 
     def is_beaten(self, report: BatchReport) -> bool:
         """Whether the present leader leaves no hope for anything in a forfeited batch."""
-        if not self.leader:
-            return False
-        yardstick = racing.Yardstick(self.leader, self.objective.test_rows)
-        return all(
-            result.status == "timed_out"
-            or yardstick.is_hopeless(self._fold_scores(result), self.leader)
-            for result in report.results
-        )
+        leader = self.leader
+        standings = (standing_of(self.objective, result) for result in report.results)
+        return leader is not None and all(own and leader.beats(own) for own in standings)
 
     def progress(self, latest: Iterable[TrialResult] = ()) -> Progress:
         done, elapsed = len(self.results), self.elapsed
@@ -195,24 +191,20 @@ class Coordinator:
             self._fail(error)
 
     def _accept(self, results: list[TrialResult]) -> None:
-        self.results.update((result.number, result) for result in results)
         contenders = self.leaders + [result for result in results if result.status == "ok"]
         self.leaders = heapq.nsmallest(_LEADERS, contenders, lambda r: (-r.score, r.number))
-        if self.leaders:
-            self.leader = tuple(self._fold_scores(self.leaders[0]))
+        if finished := [own for r in self.leaders if (own := standing_of(self.objective, r))]:
+            self.leader = racing.make_leader(finished, self.objective.scoring.by_formula)
         for result in results:
+            self.results[result.number] = result
             self.sampler.tell(result.params, self._for_sampler(result))
 
     def _for_sampler(self, result: TrialResult) -> float | None:
         """A pruned trial still shows how bad its region is."""
-        if result.status == "pruned":
-            behind = racing.deficits(self._fold_scores(result), self.leader)
-            return self.leaders[0].score - abs(fmean(behind)) if behind else None
+        own = standing_of(self.objective, result) if result.status == "pruned" else None
+        if own and self.leader:
+            return self.leaders[0].score - abs(own.behind(self.leader.standing).scores.mean())
         return result.score if result.status == "ok" else None
-
-    def _fold_scores(self, result: TrialResult) -> list[float]:
-        scores = result.test_scores
-        return scores.get(self.objective.scoring.primary(scores), []) if scores else []
 
     def _fail(self, error: Exception) -> None:
         self.error = self.error or error

@@ -1,20 +1,17 @@
 """Training and scoring one candidate on one fold, and summing up its folds."""
 
-import copy
 import math
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from rayscreen.errors import RayscreenError
-from rayscreen.models.svc import SVC
-from rayscreen.models.svr import SVR
-from rayscreen.models.training import Fit, TrainContext
+from rayscreen.models.training import Fit
 from rayscreen.qp.problem import Array, Start
-from rayscreen.search import racing, wrappers
+from rayscreen.search import formulas, racing, wrappers
 from rayscreen.search.folds import Fold, scoring_rows, take
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Status, Task, TrialResult
@@ -31,7 +28,7 @@ class FoldResult:
     fit_time: float = 0.0
     solve_time: float = 0.0  # the part of fit_time that is not preprocessing
     score_time: float = 0.0
-    exact: bool = False
+    loss_parts: list[float] = field(default_factory=list)  # in a race
     starts: tuple[Start, ...] = ()
     proved: float = 0.0
     set_aside: float = 0.0
@@ -39,36 +36,15 @@ class FoldResult:
     exception: Exception | None = None
 
 
-def train_loosely(model: Any, fold: Fold, context: TrainContext) -> tuple[Fit, bool]:
-    """A fit that stops early, and whether it is exact all the same."""
-    loose = copy.copy(model)
-    if isinstance(model, SVR):
-        fit = _train_to_own_error(loose, fold, context)
-    else:
-        # The twin models' time goes into a factorisation, which stopping early does not shorten.
-        if isinstance(model, SVC):
-            loose.tol = max(model.tol, racing.CLASSIFIER_TOLERANCE)
-        fit = loose.train(fold.data, context)
-    return fit, loose.tol == model.tol
-
-
-def _train_to_own_error(model: SVR, fold: Fold, context: TrainContext) -> Fit:
-    """Lower `model.tol` in steps, until the solver's error is lost in the model's own."""
-    exact, targets = model.tol, fold.test_targets
-    wanted = racing.loose_tolerance(targets - targets.mean(), model.epsilon)
-    while True:
-        model.tol = max(exact, wanted)
-        fit = model.train(fold.data, context)
-        wanted = 0.7 * racing.loose_tolerance(targets - held_out(fit), model.epsilon)
-        if not (fit.converged and model.tol > max(exact, 2 * wanted)):
-            return fit
-        context = replace(context, starts=fit.starts)
-
-
 def held_out(fit: Fit) -> Array:
     """The final estimator's predictions for the fold's test rows."""
     assert fit.held_out is not None
     return fit.machine.decide(fit.held_out)
+
+
+def _decisions(fit: Fit) -> Array:
+    assert fit.held_out is not None
+    return fit.machine.decision_function(fit.held_out)
 
 
 def score_fit(objective: Objective, model: Any, fold: Fold, fit: Fit) -> FoldResult:
@@ -84,11 +60,7 @@ def score_fit(objective: Objective, model: Any, fold: Fold, fit: Fit) -> FoldRes
         predicted = fold.preprocessing.restore(held_out(fit))
     errors: list[Exception] = []
     if objective.pooled:
-        decisions = (
-            fit.machine.decision_function(fit.held_out)
-            if fold.classifier and fit.held_out is not None
-            else None
-        )
+        decisions = _decisions(fit) if fold.classifier else None
         result.answers = (predicted, decisions, fit.machine.classes)
     else:
         result.scores, errors = scoring.score(fold.test, predicted, fitted)
@@ -101,6 +73,25 @@ def score_fit(objective: Objective, model: Any, fold: Fold, fit: Fit) -> FoldRes
         errors += more
     result.exception = errors[0] if errors else None
     return result
+
+
+def loss_parts(objective: Objective, fold: Fold, fit: Fit, scores: dict[str, float]) -> list[float]:
+    """What a race compares: the steering score's loss on this fold, by runs of rows."""
+    scoring, truth = objective.scoring, fold.test.truth
+    predicted = fold.preprocessing.restore(held_out(fit))
+    if fold.classifier:
+        losses = (truth != predicted).astype(float)
+    else:
+        losses = formulas.row_losses(scoring.metric, truth, predicted)
+    losses *= fold.test.params.get("sample_weight", 1.0)
+    loss = scoring.loss(scores[scoring.primary(scores)])
+    return racing.split_loss(losses, loss, min(racing.PARTS, objective.test_rows))
+
+
+def standing_of(objective: Objective, result: TrialResult) -> racing.Standing | None:
+    scores = result.test_scores
+    steering = scores[objective.scoring.primary(scores)] if scores else []
+    return racing.make_standing(steering, result.loss_parts)
 
 
 def sum_up(objective: Objective, task: Task, folds: list[FoldResult], **known: Any) -> TrialResult:
@@ -128,6 +119,7 @@ def sum_up(objective: Objective, task: Task, folds: list[FoldResult], **known: A
         _by_name([fold.train_scores for fold in folds]),
         [fold.fit_time for fold in folds],
         [fold.score_time for fold in folds],
+        loss_parts=[fold.loss_parts for fold in folds] if folds[0].loss_parts else [],
         screened_proved=fmean([fold.proved for fold in solved]),
         screened_set_aside=fmean([fold.set_aside for fold in solved]),
         error=_CAUSES.get(worst, "") if exception is None else describe(exception),

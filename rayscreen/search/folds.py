@@ -50,11 +50,6 @@ class Fold:
         """As `predict` would see them, which for some encoders is not as `fit` did."""
         return self.preprocessing.features(self._cut(self._train))
 
-    @cached_property
-    def test_targets(self) -> Array:
-        """A regressor's test targets in the final estimator's units."""
-        return self.preprocessing.target(self.test.truth)
-
     def _rows(self, rows: Array) -> Rows:
         return scoring_rows(self._objective, rows, self._cut(rows), self.classifier)
 

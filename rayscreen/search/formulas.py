@@ -29,6 +29,10 @@ def _variance(values: Array, weights: Array | None) -> float:
     return _mean_square(values - _mean(values, weights), weights)
 
 
+def _relative_errors(y: Array, predicted: Array) -> Array:
+    return np.abs(y - predicted) / np.maximum(np.abs(y), np.finfo(float).eps)
+
+
 def _share_explained(unexplained: float, total: float) -> float:
     if total == 0 and math.isfinite(unexplained):
         return float(unexplained == 0)
@@ -58,11 +62,18 @@ def neg_mean_absolute_error(y: Array, predicted: Array, weights: Array | None) -
 
 
 def neg_mean_absolute_percentage_error(y: Array, predicted: Array, weights: Array | None) -> float:
-    return -_mean(np.abs(y - predicted) / np.maximum(np.abs(y), np.finfo(float).eps), weights)
+    return -_mean(_relative_errors(y, predicted), weights)
 
 
 def accuracy(y: Array, predicted: Array, weights: Array | None) -> float:
     return _mean(y == predicted, weights)
+
+
+def row_losses(metric: str, y: Array, predicted: Array) -> Array:
+    """What each row adds to a regression loss, up to a factor. Squares stand in for any other."""
+    if metric == "neg_mean_absolute_percentage_error":
+        return _relative_errors(y, predicted)
+    return np.abs(y - predicted) if "absolute" in metric else (y - predicted) ** 2
 
 
 REGRESSION: dict[str, Formula] = {

@@ -18,6 +18,7 @@ from rayscreen.qp.problem import Array
 from rayscreen.search import wrappers
 from rayscreen.search.cores import available_cores, blas_threads
 from rayscreen.search.preprocessing import fit_preprocessing
+from rayscreen.search.racing import FEWEST_TEST_ROWS
 from rayscreen.search.records import Params
 from rayscreen.search.scoring import Scoring
 from rayscreen.search.setups import Resolver, Setup, restructure
@@ -53,6 +54,7 @@ class Objective:
         self.X, self.y = indexable(X, y)
         self.truth = _as_vector(y)
         self.folds = _as_indices(folds, len(self.truth))
+        self.test_rows = min(len(test) for _, test in self.folds)
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         self.fit_params = {**(fit_params or {}), **weights}
         self.score_params = {**(score_params or {}), **weights}
@@ -69,8 +71,8 @@ class Objective:
         return len(self.truth)
 
     @property
-    def test_rows(self) -> int:
-        return min(len(test) for _, test in self.folds)
+    def can_race(self) -> bool:
+        return not self.pooled and len(self.folds) > 1 and self.test_rows >= FEWEST_TEST_ROWS
 
     @property
     def width(self) -> int:

@@ -55,12 +55,6 @@ class Preprocessing:
             X = step.transform(X)
         return X
 
-    def target(self, y: Array) -> Array:
-        """`y` in the units that the final estimator sees."""
-        for step in reversed(wrappers.target_steps(self.wrapped)):
-            y = _on_column(step.transform, y)
-        return y
-
     def restore(self, predicted: Array) -> Array:
         """The final estimator's predictions in the target's units."""
         for inverse in self.inverses:
@@ -92,8 +86,4 @@ def _inverse(step: Any) -> Callable[[Array], Array]:
         scale = float(step.scale_[0]) if step.with_std else 1.0
         mean = float(step.mean_[0]) if step.with_mean else 0.0
         return lambda values: values * scale + mean
-    return lambda values: _on_column(step.inverse_transform, values)
-
-
-def _on_column(transform: Callable[[Array], Any], values: Array) -> Array:
-    return np.asarray(transform(values.reshape(-1, 1))).ravel()
+    return lambda values: np.asarray(step.inverse_transform(values.reshape(-1, 1))).ravel()

@@ -1,65 +1,93 @@
-"""When a race may drop a candidate, and how loosely it may solve one before it decides.
+"""When a race may drop a candidate: a paired test against a rival, on the folds solved so far.
 
-A candidate first goes through the folds with loose solves. After each it is compared, fold by
-fold, with the leader. Only one that is still a contender after the last is solved exactly.
+One fold cannot show how much a difference varies between folds, but its rows can. So a fold's loss
+is kept in parts, one for each run of rows, and two candidates are compared part by part.
 """
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
+from dataclasses import dataclass
 
 import numpy as np
 
 from rayscreen.qp.problem import Array
 
-CLASSIFIER_TOLERANCE = 0.1  # a margin is 1
-_TOLERANCE_PER_RESIDUAL = 0.25
-_TIGHTER_IN_THE_TUBE = 10
+PARTS = 32
+FEWEST_TEST_ROWS = 4
 
-# What a loose solve may do to a mean score: shares of the folds' spread and of the leader's loss.
-_LOOSE_ERROR_PER_SPREAD = 0.15
-_LOOSE_ERROR_PER_LOSS = 0.015
-# Two candidates' difference is taken to vary over the folds by at least this share of the spread.
-_LEAST_PAIRED_SPREAD = 0.8
 _STANDARD_ERRORS = 2.0
+# Folds that differ this much more than their rows explain are unlike: ordered, grouped or in time.
+_UNLIKE_FOLDS = 1.4
+_EXTRA_CAUTION = 1.2
+# For a scorer whose loss cannot be split by rows: a share of the leader's spread over the folds.
+_LEAST_SPREAD = 0.8
 
 
-def loose_tolerance(residuals: Array, epsilon: float) -> float:
-    """A stopping tolerance that is small beside a regressor's own errors, whatever their scale."""
-    middle = len(residuals) // 2
-    typical = float(np.partition(np.abs(residuals), middle)[middle])
-    # Where the tube and not the noise sets the errors, the solver's slack adds to them directly.
-    return _TOLERANCE_PER_RESIDUAL * typical / (_TIGHTER_IN_THE_TUBE if typical < epsilon else 1)
+@dataclass(frozen=True, eq=False)
+class Standing:
+    """A candidate on its first k folds: scores, shape (k,), and loss parts, shape (k, parts)."""
+
+    scores: Array
+    parts: Array
+
+    def behind(self, rival: "Standing") -> "Standing":
+        folds = len(self.scores)
+        return Standing(rival.scores[:folds] - self.scores, self.parts - rival.parts[:folds])
+
+    @property
+    def fold_variance(self) -> float:
+        return float(self.scores.var(ddof=1)) if len(self.scores) > 1 else 0.0
+
+    @property
+    def row_variance(self) -> float:
+        """The variance of a fold's score that the scatter of its rows explains."""
+        return self.parts.shape[1] * float(self.parts.var(axis=1, ddof=1).mean())
 
 
-def deficits(scores: Sequence[float], rival: Sequence[float]) -> list[float]:
-    """How far a candidate is behind on each fold that both have a score for."""
-    gaps = (theirs - ours for ours, theirs in zip(scores, rival, strict=False))
-    return [gap for gap in gaps if math.isfinite(gap)]
+@dataclass(frozen=True, eq=False)
+class Leader:
+    """The best finished trial, and what the finished trials have shown about chance."""
 
+    standing: Standing
+    caution: float  # multiplies the spread that the rows suggest
+    least_spread: float
 
-class Yardstick:
-    """What counts as chance, from the leader's score on every fold and the rows in a fold."""
-
-    def __init__(self, leader: Sequence[float], test_rows: int) -> None:
-        mean = fmean(leader)
-        loss = 1 - mean if 0 < mean <= 1 else abs(mean)  # a perfect score is 1, or else 0
-        # A few folds can agree by luck, but no mean of so many rows is steadier than this.
-        self._spread = max(_spread(leader), loss / math.sqrt(test_rows))
-        self._slack = max(_LOOSE_ERROR_PER_SPREAD * self._spread, _LOOSE_ERROR_PER_LOSS * loss)
-        self._n_folds = len(leader)
-
-    def is_hopeless(self, scores: Sequence[float], rival: Sequence[float]) -> bool:
-        """Whether the folds still to come cannot be expected to make up the deficit."""
-        behind = deficits(scores, rival)
-        if not behind:
-            return False
-        paired = max(_spread(behind), _LEAST_PAIRED_SPREAD * self._spread)
+    def beats(self, candidate: Standing, rival: Standing | None = None) -> bool:
+        """Whether the folds to come will hardly make up the deficit to it, or else to `rival`."""
+        gap, folds = candidate.behind(rival or self.standing), len(candidate.scores)
+        spread = max(
+            self.caution * math.sqrt(gap.row_variance),
+            math.sqrt(gap.fold_variance),
+            self.least_spread,
+        )
         # The error of a mean of k of the K folds, as an estimate of the mean of all K.
-        chance = paired * math.sqrt(1 / len(behind) - 1 / self._n_folds)
-        return fmean(behind) > self._slack + _STANDARD_ERRORS * chance
+        error = spread * math.sqrt(1 / folds - 1 / len(self.standing.scores))
+        return bool(gap.scores.mean() > _STANDARD_ERRORS * error)
 
 
-def _spread(values: Sequence[float]) -> float:
-    mean = fmean(values)
-    return math.hypot(*(value - mean for value in values)) / math.sqrt(max(len(values) - 1, 1))
+def make_leader(finished: Sequence[Standing], by_rows: bool) -> Leader:
+    """`finished` has the best first. `by_rows` says that the parts are those of the real score."""
+    best, *others = finished
+    of_gaps = [_excess_variance(other.behind(best)) for other in others] or [0.0]
+    excess = math.sqrt(max(_excess_variance(best), sum(of_gaps) / len(of_gaps)))
+    caution = _EXTRA_CAUTION * excess if excess > _UNLIKE_FOLDS else 1.0
+    return Leader(best, caution, 0.0 if by_rows else _LEAST_SPREAD * math.sqrt(best.fold_variance))
+
+
+def _excess_variance(standing: Standing) -> float:
+    return standing.fold_variance / rows if (rows := standing.row_variance) > 0 else 1.0
+
+
+def make_standing(scores: Sequence[float], parts: Sequence[Sequence[float]]) -> Standing | None:
+    """None unless every fold that was solved has a finite score."""
+    folds = sum(map(bool, parts))
+    if not folds or not all(parts[:folds]) or not math.isfinite(sum(scores[:folds])):
+        return None
+    return Standing(np.array(scores[:folds]), np.array(parts[:folds]))
+
+
+def split_loss(row_losses: Array, loss: float, count: int) -> list[float]:
+    """Share `loss` among `count` runs of rows, in proportion to the rows' own losses."""
+    parts = np.add.reduceat(row_losses, np.arange(count) * len(row_losses) // count)
+    total = parts.sum()
+    return (parts * (loss / total) if total > 0 else parts).tolist()

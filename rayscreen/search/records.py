@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from rayscreen.qp.problem import Start
+    from rayscreen.search.racing import Leader
     from rayscreen.search.setups import Setup
 
 Params = dict[str, Any]
@@ -47,6 +48,7 @@ class TrialResult:
     error: str = ""
     worker: str = ""
     finished_at: float = 0.0  # seconds into the search, counting its earlier sittings
+    loss_parts: list[list[float]] = field(default_factory=list)  # by fold, for a race
 
     @property
     def seconds(self) -> float:
@@ -75,7 +77,7 @@ class Batch:
     trial_time_limit: float
     seconds_left: float = math.inf  # of the search's time budget
     race: bool = False
-    leader: tuple[float, ...] = ()  # the best trial's score on each fold
+    leader: "Leader | None" = None
 
 
 @dataclass(frozen=True)

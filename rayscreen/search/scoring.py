@@ -48,6 +48,7 @@ class Scoring:
         }
         self._primary = primary or SINGLE
         self.metric = _metric_name(estimator, specs[self.primary(specs)])
+        self.by_formula = self._scorers[self.primary(specs)].formula is not None
         self.needs_estimator = any(scorer.formula is None for scorer in self._scorers.values())
         self.needs_predictions = any(scorer.formula for scorer in self._scorers.values())
 
@@ -62,6 +63,13 @@ class Scoring:
     def primary(self, names: Mapping[str, Any]) -> str:
         """Which of `names` steers. A callable's names are known only from what it returns."""
         return self._primary if self._primary in names else next(iter(names))
+
+    def loss(self, score: float) -> float:
+        """The scale of the sum of the rows' losses in a score: its distance from a perfect one."""
+        if self.metric == "neg_root_mean_squared_error":
+            return -score / 2  # a root halves every relative change
+        from_one = self.metric in ("r2", "explained_variance", "accuracy") or 0 < score <= 1
+        return 1 - score if from_one else abs(score)
 
     def score(
         self, rows: Rows, predicted: Any, fitted: Any

@@ -18,7 +18,7 @@ from rayscreen.models.training import TrainContext, Workspace
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search import racing
 from rayscreen.search.cores import available_cores, blas_threads, workspace_bytes
-from rayscreen.search.evaluation import FoldResult, held_out, score_fit, sum_up, train_loosely
+from rayscreen.search.evaluation import FoldResult, held_out, loss_parts, score_fit, sum_up
 from rayscreen.search.folds import Fold, FoldCache
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Batch, BatchReport, Params, Solutions, Task
@@ -55,7 +55,7 @@ class _Trial:
     task: Task
     folds: list[FoldResult]
     source: int | None = None
-    left: int = 0  # solves to go; threads on different folds count it down under the run's lock
+    left: int = 0  # folds to go; threads on different folds count it down under the run's lock
     spent: float = 0.0
     dropped: bool = False  # timed out, pruned or shed: it takes no more folds
     pruned: bool = False
@@ -68,7 +68,6 @@ class _Walk:
 
     index: int
     threads: int
-    loose: bool
     deadline: float = math.inf
     previous: _Trial | None = None
 
@@ -87,29 +86,27 @@ class BatchRun:
         self._cancel = cancel
         self._end = time.monotonic() + batch.seconds_left
         self._n_folds = len(self._objective.folds)
-        self._n_steps = self._n_folds * (2 if batch.race else 1)
         self._steps = 0
         self._lock = threading.Lock()
         self._trials = {
-            task.candidate.number: _Trial(task, [_UNSOLVED] * self._n_folds, left=self._n_steps)
+            task.candidate.number: _Trial(task, [_UNSOLVED] * self._n_folds, left=self._n_folds)
             for task in batch.tasks
         }
 
     @property
     def done(self) -> bool:
-        return self._steps == self._n_steps or self._stopped() or not self._live()
+        return self._steps == self._n_folds or self._stopped() or not self._live()
 
     def step(self, threads: int = 1) -> None:
-        """One fold of every live candidate. A race goes round loosely, then exactly."""
-        loose = self._steps < self._n_steps - self._n_folds
-        self.solve(self._steps % self._n_folds, threads, loose)
+        """The next fold of every live candidate, after which a race prunes."""
+        self.solve(self._steps, threads)
         self._steps += 1
-        if loose:
-            self._prune()
+        if self.leader is not None and not self.done:
+            self._prune(self.leader)
 
-    def solve(self, index: int, threads: int = 1, loose: bool = False) -> None:
+    def solve(self, index: int, threads: int = 1) -> None:
         """Threads may call this at the same time for different folds."""
-        walk = _Walk(index, threads, loose)
+        walk = _Walk(index, threads)
         overdue = time.monotonic() + self._allowance(index)
         with config_context(**self._objective.config):
             for position, trial in enumerate(self._trials.values()):
@@ -144,8 +141,6 @@ class BatchRun:
 
         Later folds get more, as there is more work to lose.
         """
-        if self._steps >= self._n_folds:
-            return math.inf
         return min(_LONGEST_BATCH, self.batch.seconds_left / 2) * (index + 1) / self._n_folds
 
     def _shed(self, position: int) -> None:
@@ -157,9 +152,6 @@ class BatchRun:
 
     def _advance(self, trial: _Trial, walk: _Walk) -> bool:
         """Solve the trial on the walk's fold. False if the batch ran out of time instead."""
-        if trial.folds[walk.index].exact:  # as a race's first round can be
-            trial.left -= 1
-            return True
         began = time.monotonic()
         if self._stopped() or began >= walk.deadline:
             return False
@@ -175,10 +167,9 @@ class BatchRun:
         return True
 
     def _starts(self, trial: _Trial, index: int, previous: _Trial | None) -> tuple[Start, ...]:
-        """Its own loose solution, else its source's, else that of the last one solved here."""
-        if starts := trial.folds[index].starts:
-            return starts
+        """Its source's solution or, if that is lost, the last one found here."""
         source = trial.task.source
+        starts: tuple[Start, ...] = ()
         if source in self._trials:
             starts = self._trials[source].folds[index].starts
         elif source in self._stored:
@@ -205,46 +196,34 @@ class BatchRun:
             path_end=task.path_end,
             cancel=self._cancel,
         )
-        if walk.loose:
-            fit, exact = train_loosely(model, fold, context)
-        else:
-            fit, exact = model.train(fold.data, context), True
+        fit = model.train(fold.data, context)
         trained = time.monotonic()
         result = score_fit(self._objective, model, fold, fit)
         result.fit_time, result.solve_time = trained - began, trained - prepared
-        result.exact = exact
+        if self.batch.race and result.status == "ok" and result.scores:
+            result.loss_parts = loss_parts(self._objective, fold, fit, result.scores)
         return result
 
     def _keep(self, trial: _Trial, index: int, result: FoldResult) -> None:
         with self._lock:
             trial.spent += result.solve_time
-            result.fit_time += trial.folds[index].fit_time
             trial.folds[index] = result
             trial.left -= 1
             trial.dropped |= result.status == "timed_out"
 
-    def _prune(self) -> None:
-        scores = {trial: self._steering_scores(trial) for trial in self._live()}
-        scores = {trial: own for trial, own in scores.items() if math.isfinite(sum(own))}
-        if not scores:
-            return
-        front = max(scores.values(), key=sum)
-        leader = self.leader
-        if not leader and len(front) < self._n_folds:
-            return
-        yardstick = racing.Yardstick(leader or front, self._objective.test_rows)
-        for trial, own in scores.items():
-            if any(yardstick.is_hopeless(own, rival) for rival in (leader, front)):
+    def _prune(self, leader: racing.Leader) -> None:
+        standings = {trial: own for trial in self._live() if (own := self._standing(trial))}
+        front = max(standings.values(), key=lambda own: own.scores.sum(), default=None)
+        for trial, own in standings.items():
+            if leader.beats(own) or leader.beats(own, front):
                 trial.dropped = trial.pruned = True
 
-    def _steering_scores(self, trial: _Trial) -> list[float]:
-        primary = self._objective.scoring.primary
-        return [
-            fold.scores.get(primary(fold.scores), math.nan)
-            if fold.scores and fold.status == "ok"
-            else math.nan
-            for fold in trial.folds[: self._steps]
-        ]
+    def _standing(self, trial: _Trial) -> racing.Standing | None:
+        folds, primary = trial.folds[: self._steps], self._objective.scoring.primary
+        if not all(fold.loss_parts for fold in folds):
+            return None
+        scores = [fold.scores[primary(fold.scores)] for fold in folds]
+        return racing.make_standing(scores, [fold.loss_parts for fold in folds])
 
     def _report(self, trials: list[_Trial]) -> BatchReport:
         results = tuple(
@@ -260,7 +239,7 @@ class BatchRun:
         )
         folds = [fold for trial in trials for fold in trial.folds]
         errors = (fold.exception for fold in folds if self._objective.raise_errors)
-        nbytes = sum(start.a.nbytes for fold in folds for start in fold.starts)
+        nbytes = sum(start.nbytes for fold in folds for start in fold.starts)
         return BatchReport(self.batch.number, results, nbytes, next(filter(None, errors), None))
 
 

@@ -142,12 +142,28 @@ def test_a_race_prunes_most_and_keeps_the_winner_exact(sampler):
         assert result.score == pytest.approx(full.results[result.number].score, rel=2e-3)
 
 
-def test_a_race_on_noiseless_data_is_not_misled_by_loose_solves():
-    X = np.random.default_rng(0).uniform(-2, 2, (150, 1))
-    problem = Objective(SVR(tol=1e-6), X, np.sin(X[:, 0]), FOLDS.split(X), "neg_mean_squared_error")
-    grid = {"C": [1.0, 10.0], "gamma": [0.3, 1.0], "epsilon": [1e-2, 1e-3, 1e-4]}
-    raced, full = search(problem, grid, race=True), search(problem, grid)
-    assert full.results[raced.best.number].score == pytest.approx(full.best.score, rel=2e-3)
+def test_a_race_is_not_misled_by_a_first_fold_unlike_the_others():
+    X, y = regression(400)
+    noise = np.random.default_rng(0).normal(size=80)
+    y[:80] = 0.3 * noise  # here a constant predicts best
+    problem = Objective(SVR(), X, y, KFold(5).split(X), "neg_mean_squared_error")
+    grid = {"C": [0.001, 0.01, 0.1, 1.0, 10.0], "gamma": [0.01, 0.1]}
+    raced, full = search(problem, grid, race=True, workers=1), search(problem, grid)
+    assert np.argmax([r.test_scores["score"][0] for r in full.results]) != full.best.number
+    assert raced.best.params == full.best.params
+
+
+@pytest.mark.parametrize(
+    "scoring", ["r2", "neg_root_mean_squared_error", "neg_median_absolute_error"]
+)
+def test_a_race_with_any_scorer_and_weights_can_be_resumed(tmp_path, scoring):
+    problem = objective(200, scoring, cv=KFold(5), sample_weight=np.arange(200) % 3)
+    options = {"sampler": "random", "seed": 0, "race": True, "folder": tmp_path, "workers": 1}
+    search(problem, RANGES, n_trials=8, **options)
+    raced = search(problem, RANGES, n_trials=16, resume=True, **options)
+    full = search(problem, RANGES, sampler="random", seed=0, n_trials=16)
+    assert "pruned" in {result.status for result in raced.results[8:]}
+    assert raced.best.params == full.best.params
 
 
 @pytest.mark.parametrize("model", ["twsvr", "svc", "twsvm"])

@@ -230,9 +230,10 @@ def test_a_failed_candidate_never_wins_by_its_error_score():
     assert list(search.cv_results_["rank_test_score"]) == [2, 1]
 
 
+@pytest.mark.filterwarnings("ignore:Scoring failed")
 def test_a_scorer_that_fails_beside_others_gets_the_error_score():
     scoring = {"log": "neg_mean_squared_log_error", "r2": "r2"}
-    with pytest.warns(UserWarning):
+    with pytest.warns(FitFailedWarning, match="Logarithmic"):
         agree(svr(), {"C": C}, y=y - 9, scoring=scoring, refit="r2", error_score=-7)
 
 
