@@ -1,0 +1,129 @@
+"""`SearchCV` beside `GridSearchCV` and its faster variants, on the same candidates and folds."""
+
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import numpy as np
+import sklearn.svm
+from joblib import Parallel, delayed
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler, scale
+
+from benchmarks.common import FOLDS, MSE, Array, Row, agreement, drawn, grid, load, ranges, timed
+from rayscreen import SearchCV
+
+SETS = {"concrete": None, "airfoil": None, "abalone": None, "wine_white": None, "kin8nm": 4000}
+QUICK_SETS = {"concrete": None, "airfoil": None}
+UNTUNED_SETS = {"qsar_fish": None, "power_plant": 1500, "cpu_act": 1500}
+SMALL_SETS = {"concrete": 200, "qsar_fish": 200, "power_plant": 200}
+RATIOS = ("× GridSearchCV", "× fastest peer", "racing, × GridSearchCV")
+
+Folds = list[tuple[Array, Array]]
+
+
+def headline(folder: Path) -> Iterator[Row]:
+    """The grid and the random workload on five sets."""
+    return compare(folder, SETS)
+
+
+def quick(folder: Path) -> Iterator[Row]:
+    """The headline's two smallest sets."""
+    return compare(folder, QUICK_SETS)
+
+
+def untuned(folder: Path) -> Iterator[Row]:
+    """The same workloads on sets that the search was not tuned on."""
+    return compare(folder, UNTUNED_SETS)
+
+
+def small(folder: Path) -> Iterator[Row]:
+    """The same workloads on 200 rows, where the cost of a candidate is mostly overhead."""
+    return compare(folder, SMALL_SETS)
+
+
+def compare(folder: Path, sets: dict[str, Any]) -> Iterator[Row]:
+    peers = _peers()
+    for model in peers.values():
+        _start_workers(model)
+    rows = []
+    for name, size in sets.items():
+        X, y = load(folder, name, size)
+        for kind, space in (("grid", grid(X.shape[1])), ("random", drawn(ranges(X.shape[1])))):
+            rows.append(_workload(f"{name}, {len(X):,} rows, {kind}", space, X, scale(y), peers))
+            yield rows[-1]
+    means = {ratio: geometric_mean(row[ratio] for row in rows) for ratio in RATIOS}
+    yield {"workload": "geometric mean", **means}
+
+
+def _peers() -> dict[str, Any]:
+    peers = {"GridSearchCV": sklearn.svm.SVR()}
+    if find_spec("sklearnex"):
+        from sklearnex.svm import SVR
+
+        peers["intelex"] = SVR()
+    return peers
+
+
+def _pipeline(model: Any) -> Pipeline:
+    return Pipeline([("scale", StandardScaler()), ("svr", model)])
+
+
+def _start_workers(model: Any) -> None:
+    """So that no side is charged for starting processes or importing."""
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    for search in (GridSearchCV, SearchCV) if type(model) is sklearn.svm.SVR else (GridSearchCV,):
+        search(_pipeline(model), {"svr__C": np.linspace(1, 2, 60)}, n_jobs=-1).fit(X, X[:, 0])
+
+
+def _workload(name: str, space: Any, X: Array, y: Array, peers: dict[str, Any]) -> Row:
+    folds = list(FOLDS.split(X))
+    common: dict[str, Any] = {"cv": folds, "scoring": MSE, "n_jobs": -1, "refit": False}
+    ours = partial(SearchCV, _pipeline(sklearn.svm.SVR()), space, engine="local", **common)
+    exact, seconds = timed(lambda: ours().fit(X, y))
+    raced, racing = timed(lambda: ours(race=True).fit(X, y))
+    scores, times = exact.cv_results_["mean_test_score"], {}
+    for peer, model in peers.items():
+        search = GridSearchCV(_pipeline(model), space, **common)
+        _, times[peer] = timed(partial(search.fit, X, y))
+        if peer == "GridSearchCV":
+            expected = search.cv_results_["mean_test_score"]
+    if isinstance(space, dict):
+        errors, times["precomputed"] = timed(lambda: _precomputed(space, X, y, folds))
+        agreement(f"{name}, precomputed", np.sort(errors), np.sort(-expected))
+    return {
+        "workload": name,
+        "rayscreen, s": seconds,
+        **{f"{peer}, s": times.get(peer) for peer in (*peers, "precomputed")},
+        "× GridSearchCV": times["GridSearchCV"] / seconds,
+        "× fastest peer": min(times.values()) / seconds,
+        "worst MSE difference, %": 100 * agreement(name, scores, expected),
+        "racing, × GridSearchCV": times["GridSearchCV"] / racing,
+        "raced winner's loss, %": 100 * (scores[raced.best_index_] / scores.max() - 1),
+    }
+
+
+def _precomputed(space: dict[str, list[float]], X: Array, y: Array, folds: Folds) -> Array:
+    """LIBSVM with one kernel matrix for each fold and γ. The costliest jobs go first."""
+    gammas = sorted(space["svr__gamma"], reverse=True)
+    jobs = (delayed(_one_kernel)(space, g, X, y, *fold) for g in gammas for fold in folds)
+    errors = Parallel(n_jobs=-1)(jobs)
+    return np.reshape(errors, (len(gammas), len(folds), -1)).mean(axis=1).ravel()
+
+
+def _one_kernel(
+    space: dict[str, list[float]], gamma: float, X: Array, y: Array, train: Array, test: Array
+) -> list[float]:
+    X = StandardScaler().fit(X[train]).transform(X)
+    K, K_test = (rbf_kernel(X[rows], X[train], gamma=gamma) for rows in (train, test))
+    models = (
+        sklearn.svm.SVR(kernel="precomputed", C=C, epsilon=epsilon).fit(K, y[train])
+        for C in space["svr__C"]
+        for epsilon in space["svr__epsilon"]
+    )
+    return [float(np.mean((model.predict(K_test) - y[test]) ** 2)) for model in models]
