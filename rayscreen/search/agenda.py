@@ -64,6 +64,9 @@ class Agenda:
         if chain:
             # Other workers take other chains, so this part is done before its rest starts.
             self._chains.insert(workers - 1, chain)
+        if workers > 1 and not overhead:
+            # Threads pay nothing for a batch, and short last jobs keep them all busy to the end.
+            size = min(size, self._waiting // (2 * workers))
         while not (chain or entries[0].losses) and self._next_fits(size - len(entries)):
             entries += self._chains.pop(0)
         self._waiting -= len(entries)

@@ -12,11 +12,11 @@ from sklearn import get_config
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_consistent_length, indexable
 
+from rayscreen.deploy.threads import own_threads
 from rayscreen.errors import RayscreenError
 from rayscreen.models.training import TrainContext
 from rayscreen.qp.problem import Array
 from rayscreen.search import wrappers
-from rayscreen.search.cores import available_cores, blas_threads
 from rayscreen.search.preprocessing import fit_preprocessing
 from rayscreen.search.racing import FEWEST_TEST_ROWS
 from rayscreen.search.records import Params
@@ -117,12 +117,12 @@ class Objective:
         fit_params = {} if sample_weight is None else {"sample_weight": sample_weight}
         if X is None:
             X, y, fit_params = self.X, self.y, self.fit_params
-        setup, threads = self.resolve(params), workers or available_cores()
+        setup = self.resolve(params)
         setup.model.check_params()
-        with blas_threads(threads):
+        with own_threads() as threads:
             preprocessing = fit_preprocessing(self.assemble(setup), X, y, fit_params)
             data = setup.model.prepare(*preprocessing.training)
-            fit = setup.model.train(data, TrainContext(threads=threads))
+            fit = setup.model.train(data, TrainContext(threads=workers or threads))
         if not fit.converged:
             message = "the refit on all rows stopped before it converged: raise max_iter"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)

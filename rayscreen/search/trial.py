@@ -14,10 +14,11 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn import config_context
 
+from rayscreen.deploy.threads import available_cores, blas_threads
 from rayscreen.models.training import TrainContext, Workspace
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search import racing
-from rayscreen.search.cores import available_cores, blas_threads, workspace_bytes
+from rayscreen.search.cores import workspace_bytes
 from rayscreen.search.evaluation import FoldResult, held_out, loss_parts, score_fit, sum_up
 from rayscreen.search.folds import Fold, FoldCache
 from rayscreen.search.objective import Objective

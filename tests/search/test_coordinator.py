@@ -111,3 +111,8 @@ def test_a_forfeited_batch_is_beaten_only_by_a_better_leader():
 def test_candidates_of_one_factorisation_stay_together(model, size):
     batch, _ = coordinator({**GRID, "model": [model]}).next_batch(16, OVERHEAD)
     assert len(batch.tasks) == size
+
+
+def test_threads_get_a_small_grid_one_kernel_at_a_time():
+    driver = coordinator()
+    assert [len(batch.tasks) for batch, _ in iter(lambda: driver.next_batch(2), None)] == [8, 8]

@@ -6,8 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+from rayscreen.deploy.threads import available_cores, blas_threads
 from rayscreen.search.coordinator import Coordinator
-from rayscreen.search.cores import available_cores, blas_threads, workspace_bytes
+from rayscreen.search.cores import workspace_bytes
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import SearchSettings
 from rayscreen.search.trial import BatchRun, TrialRunner
