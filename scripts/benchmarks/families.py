@@ -4,10 +4,9 @@ Each function takes a folder that holds NAME.csv for the sets it uses: numeric, 
 `target`. Both sides get the same candidates and folds, and every core.
 """
 
-import argparse
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import (
     GridSearchCV,
-    KFold,
     ParameterGrid,
     ParameterSampler,
     StratifiedKFold,
@@ -30,39 +28,23 @@ from sklearn.model_selection import (
 )
 from sklearn.preprocessing import StandardScaler, scale
 
+from benchmarks.common import FOLDS, MSE, Row, agreement, load, timed
 from rayscreen import SVC, SVR, TSVR, TWSVR, SearchCV
-from rayscreen.models.warmup import compile_solver
 
-Row = dict[str, Any]
 Params = dict[str, float]
 
-FOLDS = KFold(5, shuffle=True, random_state=0)
-MSE = "neg_mean_squared_error"
-AGREEMENT = 0.005
 TEXTBOOK_SAMPLE = 5
 ACCURACY_SETS = ("qsar_fish", "concrete", "airfoil", "abalone", "wine_white")
 
 
-def load(folder: Path, name: str, rows: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    frame = pd.read_csv(folder / f"{name}.csv").sample(frac=1, random_state=0)[:rows]
-    return frame.drop(columns="target").to_numpy(float), frame["target"].to_numpy(float)
-
-
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return work(), time.perf_counter() - start
-
-
 def comparison(workload: str, peer: str, ours: float, theirs: float, difference: float) -> Row:
-    if not difference <= AGREEMENT:
-        raise RuntimeError(f"{workload}: the scores differ from {peer} by {difference:.2%}")
     return {
         "workload": workload,
         "peer": peer,
-        "rayscreen (s)": ours,
-        "peer (s)": theirs,
+        "rayscreen, s": ours,
+        "peer, s": theirs,
         "ratio": theirs / ours,
-        "score difference": difference,
+        "score difference, %": 100 * difference,
     }
 
 
@@ -100,10 +82,10 @@ def _twin_rows(name: str, candidates: Sequence[Params], X: np.ndarray, y: np.nda
             job = delayed(textbook_error)
             jobs = [job(X, y, fold, candidates[i], box) for i in chosen for fold in FOLDS.split(X)]
             errors, seconds = timed(partial(parallel, jobs))
-            difference = np.abs(scores / np.reshape(errors, (len(chosen), -1)).mean(axis=1) - 1)
+            difference = agreement(name, scores, np.reshape(errors, (len(chosen), -1)).mean(axis=1))
             peer = f"cvxopt, {box} constraints, timed on {len(chosen)} candidates and scaled"
             theirs = seconds * len(candidates) / len(chosen)
-            rows.append(comparison(name, peer, ours, theirs, difference.max()))
+            rows.append(comparison(name, peer, ours, theirs, difference))
     return rows
 
 
@@ -149,14 +131,14 @@ def linear_svr(folder: Path) -> list[Row]:
         converged = theirs.n_iter_ < theirs.max_iter
         excess = _primal(ours, X, y) / _primal(theirs, X, y) - 1
         peer = "LinearSVR" if converged else f"LinearSVR, unconverged, objective {-excess:+.2%}"
-        difference = abs(excess) if converged else max(excess, 0)
+        difference = agreement(peer, 1 + (excess if converged else max(excess, 0)), 1)
         rows.append(comparison(f"linear SVR, C = {C}", peer, seconds[0], seconds[1], difference))
     our_total, their_total, worst = (
         total(row[key] for row in rows)
-        for total, key in ((sum, "rayscreen (s)"), (sum, "peer (s)"), (max, "score difference"))
+        for total, key in ((sum, "rayscreen, s"), (sum, "peer, s"), (max, "score difference, %"))
     )
     peer = "LinearSVR, which penalises the intercept"
-    return [*rows, comparison("linear SVR, all five", peer, our_total, their_total, worst)]
+    return [*rows, comparison("linear SVR, all five", peer, our_total, their_total, worst / 100)]
 
 
 def _primal(model: Any, X: np.ndarray, y: np.ndarray) -> float:
@@ -179,7 +161,7 @@ def svc_search(folder: Path) -> list[Row]:
         ours, theirs = (timed(partial(search.fit, X, labels))[1] for search in searches)
         scores, expected = (search.cv_results_["mean_test_score"] for search in searches)
         workload = f"SVC grid, {name}, {len(X):,} rows, {classes} classes"
-        difference = np.abs(scores / expected - 1).max()
+        difference = agreement(workload, scores, expected)
         rows.append(comparison(workload, "GridSearchCV(SVC())", ours, theirs, difference))
     return rows
 
@@ -219,22 +201,6 @@ def _tuned_accuracy(
     return {
         "test RMSE": np.sqrt(error),
         "SSE/SST": error / y_test.var(),
-        "search of 60 (s)": seconds,
-        "one fit (s)": search.refit_time_,
+        "search of 60, s": seconds,
+        "one fit, s": search.refit_time_,
     }
-
-
-def main() -> None:
-    benchmarks = {f.__name__: f for f in (twin_search, linear_svr, svc_search, regressors)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", choices=benchmarks)
-    arguments = parser.parse_args()
-    compile_solver()
-    for name in [arguments.only] if arguments.only else benchmarks:
-        rows = pd.DataFrame(benchmarks[name](arguments.folder))
-        print(rows.to_string(index=False, float_format="{:.3g}".format), end="\n\n")
-
-
-if __name__ == "__main__":
-    main()
