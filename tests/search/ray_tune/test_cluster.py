@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -277,7 +276,7 @@ def test_ctrl_c_keeps_finished_trials_and_frees_the_cluster(nodes):
 
     def interrupt(progress):
         if progress.done and not counted:
-            subprocess.run(["kill", "-INT", str(os.getpid())], check=True)
+            signal.raise_signal(signal.SIGINT)
         counted.extend(progress.latest)
 
     outcome = search(stalls_at_a_small_gamma, interrupt)

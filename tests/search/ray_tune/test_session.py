@@ -36,12 +36,11 @@ def default_run(home, *arguments):
 
 
 def read_banner(process):
-    for line in process.stdout:  # A first run also says that it compiles.
-        if found := re.fullmatch(
-            r"Ray dashboard: (\S+) \(log in with the token in (\S+)\)\n", line
-        ):
-            return found[1], Path(found[2])
-    pytest.fail(process.stderr.read())
+    lines = (line for line in process.stdout if not line.startswith("Compiling"))
+    line = next(lines, None) or process.stderr.read()
+    found = re.fullmatch(r"Ray dashboard: (\S+) \(log in with the token in (\S+)\)\n", line)
+    assert found, line
+    return found[1], Path(found[2])
 
 
 def is_loopback(host):

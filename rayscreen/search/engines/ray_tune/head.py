@@ -6,6 +6,7 @@ process and file of the cluster when its input gives a line or ends, as it does 
 killed.
 """
 
+import gc
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ import psutil
 
 
 def main(cpus: int, folder: str) -> None:
+    gc.disable()  # This process only imports and waits.
     threading.Thread(target=_hold_cluster, args=[cpus], daemon=True).start()
     sys.stdin.readline()
     _kill_descendants()

@@ -4,6 +4,7 @@ They start before rayscreen's code is on their node, so this module reaches it b
 not import rayscreen at the top. Tune unpickles `SearchWorker` for every trial: keep it small.
 """
 
+import gc
 import importlib
 import platform
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -80,7 +81,8 @@ class SearchWorker(tune.Trainable):
         if isinstance(error, ray.exceptions.RayError):
             raise error  # The cluster's fault, which another attempt may not meet.
         node = f"{platform.node()} ({ray.util.get_node_ip_address()})"
-        return {"fault": f"the Ray node {node} cannot run this search: {error}", "done": True}
+        cause = f"{type(error).__name__}: {error}"
+        return {"fault": f"the Ray node {node} cannot run this search ({cause})", "done": True}
 
     def cleanup(self) -> None:
         self._cancel.set()
@@ -91,17 +93,21 @@ class SearchWorker(tune.Trainable):
 
 
 def _start_worker(config: dict[str, Any]) -> Any:
-    # It is given the lookup's failure as one of Ray's, since the driver replaces a dead owner.
     try:
         owner = ray.get_actor(config["search"])
     except ValueError as error:
-        raise ray.exceptions.RayError("the solution store is restarting") from error
+        raise ray.exceptions.RayError("the driver is replacing the solutions' owner") from error
     shipment, objective = ray.get(ray.get(owner.inputs.remote()))
     if mismatches := shipment.mismatches():
-        raise ImportError("; ".join(mismatches) + ". Install the same releases on every node")
+        raise ImportError("; ".join(mismatches) + "; install the same on every node")
     context = ray.get_runtime_context()
     session = Path(context.get_temp_dir()) / context.get_session_name()
     folder = session / "rayscreen" / shipment.fingerprint
     shipment.install(folder)
-    module = importlib.import_module("rayscreen.search.engines.ray_tune.worker")
-    return module.Worker(config, objective, session, folder)
+    gc.disable()  # Imports make objects that stay: collecting among them only delays the start.
+    try:
+        module = importlib.import_module("rayscreen.search.engines.ray_tune.worker")
+        return module.Worker(config, objective, session, folder)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -132,6 +132,8 @@ def _start_local(stack: ExitStack, workers: int | None, announce: Announce) -> N
     _connect(stack, started["address"], {"env_vars": settings.worker_home()})
     if started["dashboard"]:
         announce(f"Ray dashboard: http://{started['dashboard']} ({_how_to_get_in()})")
+    else:
+        announce("Ray's dashboard did not start; the search does not need it.")
 
 
 def _prepare_driver(announce: Announce) -> None:

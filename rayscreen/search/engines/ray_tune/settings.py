@@ -66,6 +66,7 @@ def local_cluster_settings(folder: Path) -> dict[str, str]:
         # Without the real home, Python would not find the user's site-packages by itself.
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
         "RAY_TMPDIR": str(folder),
+        "TMPDIR": str(folder),  # The dashboard makes a socket there.
         "RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token"),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",

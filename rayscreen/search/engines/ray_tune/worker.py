@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from rayscreen.models.warmup import compile_solver
 from rayscreen.search.cores import blas_threads
-from rayscreen.search.records import Params, Solutions, TrialResult
+from rayscreen.search.records import Batch, Params, Solutions, TrialResult
 from rayscreen.search.trial import TrialRunner
 
 _STORE_SECONDS = 5.0  # Beyond this, solving from cold is quicker than waiting.
@@ -38,11 +38,7 @@ class Worker:
     def run(self, config: dict[str, Any], news: dict[str, Any], cancel: Event) -> dict[str, Any]:
         """Run the batch in `config`. In a race, `news` holds what giving up now would report."""
         batch, sources = pickle.loads(config["batch"].getvalue())
-        first, more = batch.tasks[0].candidate, len(batch.tasks) - 1
-        self._say(
-            f"solving trial {first.number} ({_describe(first.params)})"
-            + (f" and {more} more" if more else "")
-        )
+        self._say(f"solving {_title(batch)}")
         solutions = self._fetch(sources)
         run = self._runner.start(batch, solutions, cancel)
         with blas_threads(config["cpus"]):
@@ -51,7 +47,7 @@ class Worker:
                 if batch.race and not run.done:
                     news["forfeit"] = run.forfeit()
         if cancel.is_set():
-            self._say(f"stopped trial {first.number}" + (f" and {more} more" if more else ""))
+            self._say(f"stopped {_title(batch)}")
             return {}
         report = run.report()
         self._say("\n".join(map(self._line, report.results)))
@@ -95,6 +91,13 @@ class Worker:
 
     def _say(self, text: str) -> None:
         print(text, file=self._log, flush=True)
+
+
+def _title(batch: Batch) -> str:
+    first, more = batch.tasks[0].candidate, len(batch.tasks) - 1
+    return f"trial {first.number} ({_describe(first.params)})" + (
+        f" and {more} more" if more else ""
+    )
 
 
 def _describe(params: Params) -> str:

@@ -1,0 +1,193 @@
+"""What Ray costs beside the local engine, and how a search on it scales.
+
+The folder holds abalone.csv: numeric, with a column `target`. "search" is the time from the first
+batch to the last result. "start-up" is the rest: starting Ray, where it says so, and its workers.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import psutil
+from scipy.stats import loguniform
+from sklearn.model_selection import KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler, scale
+
+from rayscreen import SVR
+from rayscreen.models.warmup import compile_solver
+from rayscreen.search.engines.ray_tune.session import ray_session
+from rayscreen.search.objective import Objective
+from rayscreen.search.records import Progress, SearchSettings
+from rayscreen.search.run import run_search
+from rayscreen.search.space import make_space
+
+Row = dict[str, Any]
+
+AGREEMENT = 0.005
+CHEAP_ROWS = 60
+MIB = 2**20
+say = partial(print, file=sys.stderr)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    objective: Objective
+    spec: dict[str, Any]
+    sampler: str
+    trials: int | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    search: float
+    start_up: float
+    scores: list[float]
+
+
+def ray_against_local(folder: Path) -> list[Row]:
+    """The same searches on both engines, on every core."""
+    compile_solver(say)
+    rows = []
+    for workload in abalone_workloads(folder):
+        local, on_ray = measure(workload, "local"), measure(workload, "ray")
+        check_agreement(workload, local, on_ray)
+        rows.append(
+            {
+                "workload": workload.name,
+                "local, s": local.search,
+                "Ray, s": on_ray.search,
+                "Ray / local": on_ray.search / local.search,
+                "start-up of Ray and its workers, s": on_ray.start_up,
+            }
+        )
+    return rows
+
+
+def one_against_two_workers(folder: Path) -> list[Row]:
+    rows = []
+    with ray_session(announce=say):
+        for workload in abalone_workloads(folder):
+            one, two = (measure(workload, "ray", workers) for workers in (1, 2))
+            check_agreement(workload, one, two)
+            rows.append(
+                {
+                    "workload": workload.name,
+                    "one worker, s": one.search,
+                    "two workers, s": two.search,
+                    "speed-up": one.search / two.search,
+                    "start-up of two workers, s": two.start_up,
+                }
+            )
+    return rows
+
+
+def many_candidates(folder: Path, trials: int = 5000) -> list[Row]:
+    """Cheap candidates on Ray: a row for each fifth of the search, with a log as a run keeps."""
+    objective = make_objective(folder, CHEAP_ROWS, folds=3)
+    spec = {"svr__C": loguniform(0.1, 1), "svr__gamma": loguniform(0.01, 0.1)}
+    workload = Workload("cheap", objective, spec, "random", trials)
+    with ray_session(announce=say), tempfile.TemporaryDirectory() as log:
+        gauge = Gauge(trials // 5, [Path(log), ray_folder()])
+        measure(workload, "ray", on_progress=gauge, folder=log)
+    return gauge.rows
+
+
+class Gauge:
+    """Notes the rate and the driver's costs each time another `step` candidates are done."""
+
+    def __init__(self, step: int, folders: list[Path]) -> None:
+        self.rows: list[Row] = []
+        self._step = step
+        self._folders = folders
+        self._last = (0, 0.0, 0.0)
+
+    def __call__(self, progress: Progress) -> None:
+        done, elapsed, cpu = self._last
+        if progress.done == 0:
+            self._last = (0, 0.0, time.process_time())
+        elif progress.done >= self._step * (len(self.rows) + 1):
+            count = progress.done - done
+            files = (path for folder in self._folders for path in folder.rglob("*"))
+            self.rows.append(
+                {
+                    "candidates done": progress.done,
+                    "candidates a second": count / (progress.elapsed - elapsed),
+                    "driver CPU for each, ms": 1000 * (time.process_time() - cpu) / count,
+                    "driver memory, MiB": psutil.Process().memory_info().rss / MIB,
+                    "disk, MiB": sum(path.lstat().st_blocks for path in files) * 512 / MIB,
+                }
+            )
+            self._last = (progress.done, progress.elapsed, time.process_time())
+
+
+def ray_folder() -> Path:
+    import ray  # Only after the session has imported it, under its safe settings.
+
+    return Path(ray.get_runtime_context().get_temp_dir())
+
+
+def abalone_workloads(folder: Path) -> list[Workload]:
+    objective = make_objective(folder)
+    d = objective.n_features
+    grid = {
+        "svr__C": (2.0 ** np.arange(-3, 10, 2)).tolist(),
+        "svr__gamma": (4.0 ** np.arange(-2, 2) / d).tolist(),
+        "svr__epsilon": [0.05, 0.2],
+    }
+    ranges = {
+        "svr__C": loguniform(0.1, 1000),
+        "svr__gamma": loguniform(0.03 / d, 10 / d),
+        "svr__epsilon": loguniform(0.01, 0.5),
+    }
+    return [
+        Workload("abalone, grid", objective, grid, "grid"),
+        Workload("abalone, random", objective, ranges, "random", 50),
+    ]
+
+
+def make_objective(folder: Path, rows: int | None = None, folds: int = 5) -> Objective:
+    frame = pd.read_csv(folder / "abalone.csv")[:rows]
+    X, y = frame.drop(columns="target").to_numpy(float), scale(frame["target"])
+    splits = KFold(folds, shuffle=True, random_state=0).split(X)
+    return Objective(make_pipeline(StandardScaler(), SVR()), X, y, splits, "neg_mean_squared_error")
+
+
+def measure(
+    workload: Workload,
+    engine: str,
+    workers: int | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+    folder: str | None = None,
+) -> Timing:
+    space = make_space(workload.spec, n_features=workload.objective.n_features)
+    settings = SearchSettings(workload.sampler, workload.trials, 0, engine, workers, folder=folder)
+    began = time.perf_counter()
+    results = run_search(workload.objective, space, settings, on_progress, say).results
+    search = max(result.finished_at for result in results)
+    return Timing(search, time.perf_counter() - began - search, [r.score for r in results])
+
+
+def check_agreement(workload: Workload, first: Timing, second: Timing) -> None:
+    np.testing.assert_allclose(first.scores, second.scores, AGREEMENT, err_msg=workload.name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    for benchmark in (ray_against_local, one_against_two_workers, many_candidates):
+        print(pd.DataFrame(benchmark(folder)).round(2).to_string(index=False), end="\n\n")
+
+
+if __name__ == "__main__":
+    main()
