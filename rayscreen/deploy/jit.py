@@ -1,6 +1,5 @@
 """How every hot loop is compiled, and the two operations that numba cannot vectorise unaided."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +14,29 @@ _FLAGS: dict[str, Any] = {
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
 }
-_Decorator = Callable[[Callable[..., Any]], Any]
 
-# Long loops release the GIL. For one pass over a vector, winning it back would cost more.
-compiled: _Decorator = numba.njit(cache=True, nogil=True, **_FLAGS)
-brief: _Decorator = numba.njit(cache=True, **_FLAGS)
-# Only compiled code may call a part.
-part: _Decorator = numba.njit(no_cpython_wrapper=True, **_FLAGS)
+
+def _cached(function: Callable[..., Any], nogil: bool) -> Any:
+    try:
+        return numba.njit(function, cache=True, nogil=nogil, **_FLAGS)
+    except RuntimeError:  # neither the package's folder nor a home is writable
+        return numba.njit(function, nogil=nogil, **_FLAGS)
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """A long loop: cached on disk, and run without the GIL."""
+    return _cached(function, nogil=True)
+
+
+def brief(function: Callable[..., Any]) -> Any:
+    """A pass or two over a vector, after which winning the GIL back would cost the most."""
+    return _cached(function, nogil=False)
+
+
+def part(function: Callable[..., Any]) -> Any:
+    """What only compiled code may call."""
+    return numba.njit(function, no_cpython_wrapper=True, **_FLAGS)
+
 
 _SAME_SIZE = {types.float32: types.int32, types.int32: types.float32, types.int64: types.float64}
 

@@ -11,7 +11,7 @@ from rayscreen.deploy.machine import Expansion
 from rayscreen.models.training import TrainingSet
 from rayscreen.qp.buffers import Buffers
 from rayscreen.qp.factor import FactorGram
-from rayscreen.qp.gram import MatrixGram, Sample, kernel_gram
+from rayscreen.qp.gram import UNIT_DIAGONAL, MatrixGram, Sample, kernel_gram
 from rayscreen.qp.problem import Gram, Solution
 from rayscreen.qp.solve import TINY
 
@@ -22,7 +22,7 @@ def precision(kernel: Kernel, sample: Sample, largest_bound: float, tol: float) 
     """float32, in which LIBSVM too keeps its kernel, unless its rounding would show at `tol`."""
     if kernel.name == "linear" or sample.size <= TINY:
         return np.float64
-    entry = float(sample.diagonal(kernel).max())
+    entry = 1.0 if kernel.name in UNIT_DIAGONAL else float(sample.diagonal(kernel).max())
     rounding = _SINGLE_ROUNDING * sample.single_precision_loss(kernel)
     noise = rounding * entry * largest_bound * math.sqrt(sample.size)
     in_range = 1e-6 < entry < 1e6 and rounding < 1e-5 and 1e-9 < tol < 1e6
@@ -57,6 +57,6 @@ def expansion(
     intercepts = np.array([solution.b for solution in solutions])
     if kernel.name == "linear":
         return Expansion(kernel, None, np.array([each.w for each in solutions]).T, intercepts)
-    support = duals.any(axis=1).nonzero()[0]
+    support = (duals[:, 0] if len(solutions) == 1 else duals.any(axis=1)).nonzero()[0]
     vectors = data.rows[support] if kernel.name == "precomputed" else data.X[support]
     return Expansion(kernel, vectors, duals[support], intercepts)

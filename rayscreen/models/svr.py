@@ -53,7 +53,9 @@ class SVR(RegressorMixin, ScreenedEstimator):
         self.verbose = verbose
 
     def train(self, data: TrainingSet, context: TrainContext) -> Fit:
-        kernel, bound, workspace = self._kernel(data), self.C * data.weights, context.workspace
+        kernel, workspace = self._kernel(data), context.workspace
+        data = self._merged(data)[0]
+        bound = self.C * data.weights
         dtype = precision(kernel, data.sample, bound.max(), self.tol)
         design = workspace.get(
             ("kernel", data, kernel, dtype),
@@ -68,7 +70,8 @@ class SVR(RegressorMixin, ScreenedEstimator):
         return Fit(machine, (solution,), design.held_out(solution)[:, None])
 
     def adopt(self, data: TrainingSet, fit: Fit) -> Self:
-        a = fit.solutions[0].a
+        merged, place = self._merged(data)
+        a = fit.solutions[0].a[place] * (data.weights / merged.weights[place])
         support = np.flatnonzero(a)
         self.support_ = data.rows[support].astype(np.int32)
         self.support_vectors_ = (
@@ -80,6 +83,10 @@ class SVR(RegressorMixin, ScreenedEstimator):
         self.shape_fit_ = (data.n_given, data.n_features)
         self.fit_status_ = int(not fit.converged)
         return super().adopt(data, fit)
+
+    def _merged(self, data: TrainingSet) -> tuple[TrainingSet, Any]:
+        """The rows to solve for, and the index that takes their values back to `data`'s rows."""
+        return (self.kernel != "precomputed" and data.distinct) or (data, slice(None))
 
     @property
     def coef_(self) -> Array:

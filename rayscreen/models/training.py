@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from threading import Event
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ from rayscreen.qp.buffers import DEFAULT_BUDGET, Buffers
 from rayscreen.qp.constants import Constants
 from rayscreen.qp.gram import Sample
 from rayscreen.qp.problem import Solution, Start
+from rayscreen.qp.solve import TINY
 
 T = TypeVar("T")
 
@@ -41,6 +42,23 @@ class TrainingSet:
     @cached_property
     def sample(self) -> Sample:
         return stacked(self.X, self.held_out)
+
+    @cached_property
+    def distinct(self) -> tuple["TrainingSet", Array] | None:
+        """The set with equal rows merged and their weights added, and each row's place in it.
+
+        None if there are few. A solve's cost grows with up to the cube of the rows.
+        """
+        if is_sparse(self.X) or len(self.y) <= TINY:
+            return None
+        rows = np.column_stack([self.X, self.y])
+        keys = rows.view(f"V{rows.strides[0]}").ravel()
+        _, first, place = np.unique(keys, return_index=True, return_inverse=True)
+        if len(first) > 0.97 * len(rows):
+            return None
+        weights = np.bincount(place, self.weights)
+        merged = replace(self, X=self.X[first], y=self.y[first], rows=self.rows[first])
+        return replace(merged, weights=weights), place
 
     @cached_property
     def variance(self) -> float:

@@ -6,7 +6,7 @@ The sizes below were chosen by measurement; none of them affects the answer.
 """
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,7 @@ _MOST_EXTRA_ROWS = 2048
 _SPLIT_CYCLES = (28, *[16] * 11)  # splitting steps between attempts to finish by pair steps
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     rows: Array
     tol: float
     split: bool
@@ -44,7 +43,7 @@ class _Block:
         self.scratch = gram.buffers.take("factor", (len(rows), len(rows)), gram.dtype)
         self.a, self.residual, self.guide = point.a[rows], point.residual[rows], point.guide[rows]
         self.terms = problem.lo[rows], problem.hi[rows], problem.epsilon, problem.equality
-        self.used, self.steps = np.zeros(len(rows), np.bool_), 0
+        self.used, self.steps, self.limit = np.zeros(len(rows), np.bool_), 0, point.steps_left
 
     def descend(self, limit: int, extra: int = 0) -> bool:
         """Take first-order steps, and say whether they reached the plan's tolerance."""
@@ -62,7 +61,7 @@ class _Block:
             return False
         self.used[:] = True
         for cycle, steps in enumerate(_SPLIT_CYCLES):
-            limit = min(size * (2 + cycle) // 2, options.max_iter - self.steps)
+            limit = min(size * (2 + cycle) // 2, self.limit - self.steps)
             if limit <= 0 or options.expired() or self._cycle(penalty, steps, limit):
                 break
         return True
@@ -89,6 +88,7 @@ class BlockMethod:
     """One solve's inner solver."""
 
     patience = 8
+    is_costly = False
 
     def __init__(self, gram: MatrixGram) -> None:
         self.gram = gram
@@ -102,15 +102,16 @@ class BlockMethod:
         if plan.split:
             # Pair steps may finish a nearly solved set for less than the factorisation costs.
             nearly = not point.guided and point.violation < 30 * plan.tol
-            if not (nearly and block.descend(min(size, options.max_iter))):
+            if not (nearly and block.descend(min(size, point.steps_left))):
                 self.may_split = block.split(self.gram.roundoff, options)
         else:
             # Short enough to notice a deadline, and to change to splitting in good time.
-            limit = min(20 * size + 2000, 10**8 // size, options.max_iter)
+            limit = min(20 * size + 2000, 10**8 // size, point.steps_left)
             block.descend(limit, 48 + size // 16 if options.set_aside else 0)
         point.a[plan.rows] = block.a
         point.used[plan.rows[block.used]] = True
         self.steps += block.steps
+        self.is_costly = size * (size + block.steps) > 2000 * (len(point.a) + 2000)
         return block.steps
 
     def _plan(self, problem: Problem, point: Iterate, options: Options) -> _Plan:

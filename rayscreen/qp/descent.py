@@ -67,12 +67,8 @@ def descend(
             block = scratch.reshape(-1)[: len(rows) ** 2].reshape(len(rows), len(rows))
             gather(Q, rows, rows, block)
             goal = (0.02 if first else 0.15) * violation
-        r, x, low, high = (
-            np.empty(len(rows)),
-            np.empty(len(rows)),
-            np.empty(len(rows)),
-            np.empty(len(rows)),
-        )
+        size = len(rows)
+        r, x, low, high = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
         for k, row in enumerate(rows):
             r[k], x[k], low[k], high[k], used[row] = residual[row], a[row], lo[row], hi[row], True
         goal = goal if goal > 1.5 * tol else 0.95 * tol

@@ -19,6 +19,8 @@ _WORTH_STORING_DIRECT = 256 << 20
 # A matrix that fits in those caches is computed whole, at once.
 _SMALL = 10 << 20
 
+UNIT_DIAGONAL = ("rbf", "laplacian", "tanimoto")
+
 
 @brief
 def _changes(a: Array, last: Array, product: Array) -> tuple[Array, Array]:
@@ -148,7 +150,7 @@ class Sample:
         return float(squared_norms(self.points[: self.size] - self.centre).mean())
 
     def diagonal(self, kernel: Kernel) -> Array:
-        if kernel.name in ("rbf", "laplacian", "tanimoto"):
+        if kernel.name in UNIT_DIAGONAL:
             return np.ones(self.size)
         known, diagonal = self._last_diagonal
         if known == kernel:

@@ -7,11 +7,11 @@ Equation numbers refer to docs/maths.md.
 
 import math
 import time
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from threading import Event
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -51,15 +51,13 @@ class Problem:
     lo: Array
     hi: Array
     equality: bool
+    width: float = field(init=False)  # Σ(hi − lo), which grows in proportion to C
+    unfixed: Array = field(init=False)
 
-    @cached_property
-    def width(self) -> float:
-        """Σ(hi − lo), which grows in proportion to C."""
-        return float((self.hi - self.lo).sum())
-
-    @cached_property
-    def unfixed(self) -> Array:
-        return (self.lo < self.hi).nonzero()[0]
+    def __post_init__(self) -> None:
+        room = self.hi - self.lo
+        object.__setattr__(self, "width", float(np.add.reduce(room)))
+        object.__setattr__(self, "unfixed", room.nonzero()[0])
 
 
 @dataclass(frozen=True)
@@ -101,6 +99,7 @@ class Iterate:
     guide: Array  # the best estimate of the optimal residual: a neighbour's, if `guided`
     guided: bool
     violation: float
+    steps_left: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,9 +25,8 @@ class _WholeMethod(ABC):
     def improve(self, problem: Problem, point: Iterate, options: Options) -> int:
         rows = self._rows(problem, point, options)
         self.rounds += 1
-        point.a[rows], steps = self._solve(
-            problem, rows, point, replace(options, tol=0.9 * options.tol)
-        )
+        inner = replace(options, tol=0.9 * options.tol, max_iter=point.steps_left)
+        point.a[rows], steps = self._solve(problem, rows, point, inner)
         point.used[rows] = True
         return steps
 

@@ -75,7 +75,7 @@ def is_promising(problem: Problem, point: Point, estimate: Array, growth: float)
     plainly too large. It proves nothing.
     """
     box = problem.lo, problem.hi, problem.epsilon
-    return bool(_share_in_reach(point.a, point.product, problem.p, *box, estimate, growth) > 0.05)
+    return bool(_share_in_reach(point.a, point.product, problem.p, *box, estimate, growth) > 0.15)
 
 
 @brief

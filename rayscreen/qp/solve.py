@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from rayscreen.deploy.jit import brief
 from rayscreen.qp.blocks import BlockMethod
 from rayscreen.qp.factor import FactorGram
 from rayscreen.qp.gram import KernelGram, MatrixGram
@@ -22,6 +23,7 @@ class Method(Protocol):
     """An inner solver. It sees the screened problem, and knows nothing of how it came about."""
 
     patience: int  # rounds without progress before the solve gives up
+    is_costly: bool  # whether its last round dwarfed the cost of screening again
 
     def improve(self, problem: Problem, point: Iterate, options: Options) -> int:
         """Improve `point.a`, keeping it feasible, and return the steps taken."""
@@ -97,10 +99,18 @@ class _Solve:
             if self.steps >= self.limit or progress.stalled(self):
                 break
             self._screen()
-            guided, violation = self.guide is not None, self.state.violation
-            point = Iterate(self.a, self.used, self.residual, self.estimate, guided, violation)
-            allowed = replace(self.options, max_iter=self.limit - self.steps)
-            self.steps += max(1, self.method.improve(self.screened, point, allowed))
+            if self.state.violation <= self.options.tol:
+                break
+            point = Iterate(
+                self.a,
+                self.used,
+                self.residual,
+                guide=self.estimate,
+                guided=self.guide is not None,
+                violation=self.state.violation,
+                steps_left=self.limit - self.steps,
+            )
+            self.steps += max(1, self.method.improve(self.screened, point, self.options))
             self.guide, self.growth = None, 1.0
             self._check()
         return self._solution(timed_out=False)
@@ -130,7 +140,8 @@ class _Solve:
     def _screen(self) -> None:
         """Narrow the box by (3) and (4), with a₀ the neighbour at first and then the iterate."""
         a, growth, point = self.a, self.growth, Point(self.a, self.product)
-        if self.prove and is_promising(self.screened, point, self.estimate, growth):
+        due = self.prove and (self.steps == 0 or self.method.is_costly)
+        if due and is_promising(self.screened, point, self.estimate, growth):
             neighbour = Point(a / growth, self.product / growth)
             box = screen(self.screened, neighbour, point, feature_norms(self.problem))
             self.screened = box
@@ -171,14 +182,23 @@ def _warm_start(problem: Problem, start: Start | None) -> tuple[Array, Array | N
     """The neighbour's solution times C/C₀, its residuals, and the factor used."""
     if start is None:
         return np.zeros(len(problem.p)), None, 1.0
-    growth = problem.width / start.width
-    a = growth * start.a
-    if growth > 1:
-        # Where the box hardly binds, a wider one changes little, so scaling would overshoot.
-        bound = np.count_nonzero((a >= (1 - 1e-12) * problem.hi) | (a <= (1 - 1e-12) * problem.lo))
-        if 10 * bound < np.count_nonzero(a):
-            a, growth = start.a.copy(), 1.0
+    a = start.a.copy()
+    growth = _rescale(a, problem.width / start.width, problem.lo, problem.hi)
     return a, None if start.residual is None else start.residual.copy(), growth
+
+
+@brief
+def _rescale(a: Array, growth: float, lo: Array, hi: Array) -> float:
+    bound = support = 0
+    for i in range(len(a)):
+        reach = (1 + 1e-12) * growth * a[i]
+        support += a[i] != 0
+        bound += (reach > hi[i]) | (reach < lo[i])
+    # Where the box hardly binds, a wider one changes little, so scaling would overshoot.
+    growth = 1.0 if growth > 1 and 10 * bound < support else growth
+    for i in range(len(a)):
+        a[i] *= growth
+    return growth
 
 
 class _Progress:

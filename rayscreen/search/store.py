@@ -18,9 +18,9 @@ STORE_TRIALS = 2048  # bounds the time of a look-up
 # Planning relies on the order of the first three.
 _WEIGHTS = {
     "C": 1.0,
-    "gamma": 1.5,
+    "gamma": 2.0,
     "ridge": 0.4,
-    "epsilon": 0.4,
+    "epsilon": 1.1,
     "C1": 0.7,
     "C2": 0.7,
     "epsilon1": 0.3,

@@ -41,6 +41,16 @@ def test_a_table_too_large_to_store_whole(cache_size, features):
     np.testing.assert_allclose(ours.predict(rows), theirs.predict(rows), atol=0.01)
 
 
+def test_repeated_rows_give_libsvms_model():
+    again = np.random.default_rng(0).integers(0, 100, 300)
+    rows, targets = X[again], np.where(np.arange(300) < 10, 0.0, y[again])
+    ours, theirs = (f(C=3, tol=1e-7).fit(rows, targets) for f in (SVR, sklearn.svm.SVR))
+    np.testing.assert_allclose(ours.predict(NEW), theirs.predict(NEW), atol=1e-4)
+    K = rbf_kernel(NEW, rows[ours.support_], gamma=1 / (3 * rows.var()))
+    np.testing.assert_allclose(K @ ours.dual_coef_[0] + ours.intercept_, ours.predict(NEW))
+    assert np.abs(ours.dual_coef_).max() == pytest.approx(3)
+
+
 def test_without_an_intercept_matches_the_primal():
     model = SVR(C=3, gamma=0.3, fit_intercept=False, tol=1e-7).fit(X[:80], y[:80])
     _, residual = primal(instance(X[:80], y[:80], C=3, gamma=0.3, equality=False))
