@@ -18,6 +18,7 @@ class _WholeMethod(ABC):
     """Each round is a full solve, so there should be few: the working set grows fast."""
 
     patience = 4
+    is_costly = True
 
     def __init__(self) -> None:
         self.rounds = 0
