@@ -12,10 +12,9 @@ def add_parser(subparsers: Any) -> None:
         description="Write the preprocessing and the model as one ONNX graph, checked in "
         "onnxruntime first. Needs the extra 'onnx'.",
     )
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a model.rayscreen file")
-    parser.add_argument(
-        "--onnx", type=Path, required=True, metavar="FILE", help="the file to write"
-    )
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a model.rayscreen file, or its run folder")
+    add("--onnx", type=Path, required=True, metavar="FILE", help="the file to write")
     parser.set_defaults(run=run)
 
 
@@ -27,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     check = export_onnx(predictor, arguments.onnx)
     print(f"Wrote {arguments.onnx}, with one input for each of {len(predictor.columns)} columns.")
     print(
-        f"On {check.rows} test rows, onnxruntime agrees with the model "
+        f"On {check.rows} made-up rows, onnxruntime agrees with the model "
         f"to {check.error:.1e} of the spread."
     )
     return 0

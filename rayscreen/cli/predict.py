@@ -36,9 +36,8 @@ def add_parser(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from rayscreen.runs.predict import PredictJob, predict_file
 
-    model = arguments.model
     job = PredictJob(
-        model=model / "model.rayscreen" if model.is_dir() else model,
+        model=arguments.model,
         data=arguments.data,
         out=arguments.out,
         coverage=arguments.interval,

@@ -1,9 +1,11 @@
 """What one cell of a user's table means: a number, a moment, a category, or nothing."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -12,10 +14,26 @@ from rayscreen.errors import RayscreenError
 MISSING_WORDS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none"})
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
+# What to read in place of a cell, by its folded text.
+Meanings = Mapping[str, Any]
+
 
 def fold(text: str) -> str:
     """The spelling by which names and categories are compared: one case, single spaces."""
     return " ".join(text.split()).casefold()
+
+
+def loosen(text: str) -> str:
+    """As `fold`, and also without regard to Unicode form or a final period."""
+    return fold(normalize("NFKC", text)).rstrip(".")
+
+
+def numbers_among(marks: Iterable[str]) -> list[float]:
+    numbers = []
+    for mark in marks:
+        with suppress(ValueError):
+            numbers.append(float(mark))
+    return numbers
 
 
 def as_text(cell: Any) -> str:
@@ -50,7 +68,9 @@ def as_seconds(cell: Any) -> float:
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) / timedelta(seconds=1)
 
 
-def parse_cells(name: str, cells: Any, parse: Callable[[Any], float], wanted: str) -> np.ndarray:
+def parse_cells(
+    name: str, cells: Any, parse: Callable[[Any], float], wanted: str, meanings: Meanings | None
+) -> np.ndarray:
     """Parse a column, naming the first cell that is not what is `wanted`."""
     if hasattr(cells, "factorize"):
         codes, distinct = cells.factorize(use_na_sentinel=False)
@@ -59,7 +79,7 @@ def parse_cells(name: str, cells: Any, parse: Callable[[Any], float], wanted: st
     values = np.empty(len(distinct))
     for code, cell in enumerate(distinct):
         try:
-            values[code] = parse(cell)
+            values[code] = parse(meanings.get(fold(as_text(cell)), cell) if meanings else cell)
         except (TypeError, ValueError, OverflowError):
             row = int(np.argmax(codes == code))
             raise cell_error(name, row, f"{str(cell)[:60]!r} is not {wanted}") from None
@@ -68,3 +88,10 @@ def parse_cells(name: str, cells: Any, parse: Callable[[Any], float], wanted: st
 
 def cell_error(name: str, row: int, fault: str) -> RayscreenError:
     return RayscreenError(f"column {name!r}, row {row} (counting from 0): {fault}")
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """The first few items, for a message."""
+    shown = [str(item) for item in items]
+    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest

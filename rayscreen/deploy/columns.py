@@ -12,7 +12,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rayscreen.deploy.cells import MISSING_WORDS, as_number, as_seconds, as_text, fold, parse_cells
+from rayscreen.deploy.cells import (
+    MISSING_WORDS,
+    Meanings,
+    as_number,
+    as_seconds,
+    as_text,
+    fold,
+    loosen,
+    parse_cells,
+)
 
 DAY = 86_400.0
 PERIODS = {"year": 365.2425 * DAY, "week": 7 * DAY, "day": DAY}
@@ -35,10 +44,10 @@ class NumberColumn:
     def feature_names(self) -> list[str]:
         return [self.name]
 
-    def read(self, cells: Any) -> np.ndarray:
+    def read(self, cells: Any, meanings: Meanings | None = None) -> np.ndarray:
         if dtype_kind(cells) in "fiub":
             return np.asarray(cells.astype(np.float64))
-        return parse_cells(self.name, cells, as_number, "a number")
+        return parse_cells(self.name, cells, as_number, "a number", meanings)
 
     def expand(self, values: np.ndarray) -> np.ndarray:
         return values[:, None]
@@ -56,8 +65,11 @@ class TextColumn:
     def feature_names(self) -> list[str]:
         return [f"{self.name}={category}" for category in self.categories]
 
-    def read(self, cells: Any) -> np.ndarray:
-        return parse_cells(self.name, cells, self._index_of, "text")
+    def read(self, cells: Any, meanings: Meanings | None = None) -> np.ndarray:
+        others = {
+            key: cell for key, cell in (meanings or {}).items() if key not in self._by_spelling
+        }
+        return parse_cells(self.name, cells, self._index_of, "text", others)
 
     def expand(self, values: np.ndarray) -> np.ndarray:
         return values[:, None] == np.arange(len(self.categories))
@@ -67,11 +79,22 @@ class TextColumn:
         if spelling in self._by_spelling:
             return self._by_spelling[spelling]
         if spelling in MISSING_WORDS:
-            return self._by_spelling.get("", UNSEEN)
+            return self.blank
+        if (loose := loosen(spelling)) in self._by_loose_spelling:
+            return self._by_loose_spelling[loose]
         try:
             return self._by_value.get(float(spelling), UNSEEN)
         except ValueError:
             return UNSEEN
+
+    @cached_property
+    def blank(self) -> int:
+        """The category of a missing value: the empty one, or else "None", which pandas blanks."""
+        return self._by_spelling.get("", self._by_spelling.get("none", UNSEEN))
+
+    @cached_property
+    def _by_loose_spelling(self) -> dict[str, int]:
+        return {loosen(category): index for index, category in enumerate(self.categories)}
 
     @cached_property
     def _by_spelling(self) -> dict[str, int]:
@@ -109,9 +132,9 @@ class DateColumn:
     def duration(self) -> float:
         return self.last - self.first or 1.0
 
-    def read(self, cells: Any) -> np.ndarray:
+    def read(self, cells: Any, meanings: Meanings | None = None) -> np.ndarray:
         if dtype_kind(cells) != "M":
-            return parse_cells(self.name, cells, as_seconds, "a date such as 2024-12-31")
+            return parse_cells(self.name, cells, as_seconds, "a date such as 2024-12-31", meanings)
         moments = np.asarray(cells, dtype="datetime64[us]")
         return (moments - np.datetime64(0, "us")) / np.timedelta64(1, "s")
 

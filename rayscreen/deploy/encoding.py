@@ -1,7 +1,7 @@
 """Fitted preprocessing: the one implementation of table -> features, in training and after it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from rayscreen.deploy.cells import cell_error
 from rayscreen.deploy.columns import UNSEEN, Column, DateColumn
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.inputs import as_matrix, pick_by_name, read_columns
 from rayscreen.deploy.kernel import dense, is_sparse
 from rayscreen.errors import RayscreenError
@@ -29,6 +30,7 @@ class Encoding:
     centre: np.ndarray
     scale: np.ndarray
     named: bool = True
+    conventions: Conventions = field(default_factory=Conventions)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -74,7 +76,7 @@ class Encoding:
                 raise RayscreenError("a sparse matrix can only hold columns of real numbers")
         elif self.all_numbers and _is_numeric_frame(table):
             return table.to_numpy(dtype=np.float64)
-        return read_columns(table, self.columns)
+        return read_columns(table, self.columns, self.conventions)
 
     def blocks(self, values: Any) -> Iterator[tuple[int, np.ndarray]]:
         """(first row, dense rows) of what `read` gave, few enough to encode in little memory."""
@@ -84,10 +86,15 @@ class Encoding:
 
     def keeps_sparse(self, values: Any) -> bool:
         """Whether `values` are sparse, and can be encoded by a division that keeps them so."""
-        return is_sparse(values) and not self.centre.any() and bool(np.isfinite(values.data).all())
+        if not is_sparse(values) or self.centre.any() or self.conventions.missing_numbers:
+            return False
+        return bool(np.isfinite(values.data).all())
 
     def encode(self, values: np.ndarray, first_row: int = 0) -> np.ndarray:
         """The features of one block; `first_row` is only for messages."""
+        if marks := self.conventions.missing_numbers:
+            is_number = [column.kind == "number" for column in self.columns]
+            values = np.where(np.isin(values, marks) & is_number, np.nan, values)
         features = values if self.all_numbers else self._expand(values)
         if not np.isfinite(features).all():
             features = np.where(np.isnan(features), self.fill, features)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy.cells import fold
+from rayscreen.deploy.cells import fold, listing
 from rayscreen.deploy.columns import Column
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.kernel import is_sparse
 from rayscreen.errors import RayscreenError
 
@@ -27,19 +28,14 @@ def match_columns(wanted: Sequence[str], available: Iterable[Any]) -> list[int]:
     matches = [exact.get(name) or loose.pop(fold(name), []) for name in wanted]
     if missing := [name for name, found in zip(wanted, matches, strict=True) if not found]:
         raise RayscreenError(
-            f"the data lacks the column{'s' * (len(missing) > 1)} {_listed(missing)}; "
-            f"it has {_listed(names) or 'none'}"
+            f"the data lacks the column{'s' * (len(missing) > 1)} {listing(map(repr, missing))}; "
+            f"it has {listing(map(repr, names)) or 'none'}"
         )
     for name, found in zip(wanted, matches, strict=True):
         if len(found) > 1:
-            rivals = _listed([names[position] for position in found])
+            rivals = listing(repr(names[position]) for position in found)
             raise RayscreenError(f"more than one column could be {name!r}: {rivals}")
     return [found[0] for found in matches]
-
-
-def _listed(names: Sequence[str], most: int = 10) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
 
 
 def pick_by_name(data: Any, names: Sequence[str]) -> Any:
@@ -114,7 +110,7 @@ def _as_array(data: Any) -> np.ndarray:
         raise RayscreenError("the rows do not all have the same length") from None
 
 
-def read_columns(table: Any, columns: Sequence[Column]) -> np.ndarray:
+def read_columns(table: Any, columns: Sequence[Column], conventions: Conventions) -> np.ndarray:
     """(n, columns) floats from a frame, an array or a list of columns, all in the model's order."""
     if hasattr(table, "iloc"):
         table = [series for _, series in table.items()]
@@ -122,5 +118,5 @@ def read_columns(table: Any, columns: Sequence[Column]) -> np.ndarray:
         table = table.T
     values = np.empty((len(table[0]), len(columns)), order="F")
     for position, (column, cells) in enumerate(zip(columns, table, strict=True)):
-        values[:, position] = column.read(cells)
+        values[:, position] = conventions.read(column, cells)
     return values

@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from rayscreen.deploy.cells import fold
 from rayscreen.deploy.columns import PERIODS, Column, DateColumn, NumberColumn, TextColumn
 from rayscreen.deploy.container import read_container, write_container
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.encoding import Encoding
 from rayscreen.deploy.kernel import KERNEL_NAMES, Kernel, is_sparse
 from rayscreen.deploy.machine import Expansion, Machine
@@ -17,6 +19,7 @@ from rayscreen.deploy.predictor import Predictor
 from rayscreen.deploy.region import Region
 from rayscreen.errors import RayscreenError
 
+FILE_NAME = "model.rayscreen"  # in a run folder
 Arrays = dict[str, np.ndarray]
 _UNSOUND = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
 
@@ -34,7 +37,9 @@ def save(predictor: Predictor, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Predictor:
-    """Read a model file."""
+    """Read a model file, or that of a run folder."""
+    if Path(path).is_dir():
+        path = Path(path, FILE_NAME)
     try:
         return _predictor(*read_container(path))
     except RayscreenError:
@@ -49,6 +54,7 @@ def _describe(predictor: Predictor) -> dict[str, Any]:
     return {
         "columns": [{"kind": c.kind, **asdict(c)} for c in predictor.encoding.columns],
         "named": predictor.encoding.named,
+        "conventions": asdict(predictor.encoding.conventions),
         "kernel": {
             "name": kernel.name,
             "gamma": float(kernel.gamma),
@@ -104,7 +110,17 @@ def _encoding(model: Any, arrays: Arrays) -> Encoding:
     fill, scale = (_array(arrays, name, shape, finite=False) for name in ("fill", "scale"))
     _require(not np.isinf(fill).any() and (scale > 0).all(), "a fill or a scale is out of range")
     centre = _array(arrays, "centre", shape)
-    return Encoding(columns, fill, centre, scale, _typed(model, "named", bool))
+    return Encoding(columns, fill, centre, scale, _typed(model, "named", bool), _conventions(model))
+
+
+def _conventions(model: Any) -> Conventions:
+    if "conventions" not in model:
+        return Conventions()
+    entry = model["conventions"]
+    spellings, missing = _typed(entry, "spellings", dict), tuple(entry["missing"])
+    is_text = (isinstance(text, str) for text in (*spellings.values(), *missing))
+    _require(all(is_text), "a spelling or a mark for no value is not text")
+    return Conventions(spellings, missing)
 
 
 def _column(entry: Any) -> Column:

@@ -100,6 +100,7 @@ def _package(job: Job, outcome: SearchOutcome, findings: Findings) -> Predictor:
         y=dataset.target,
         target=dataset.target_name,
         residuals=residuals,
+        conventions=dataset.conventions,
         metadata=metadata,
     )
 

@@ -155,6 +155,9 @@ def _number_statistics(values: np.ndarray, names: list[str]) -> np.ndarray:
     if not np.isfinite(scaler.var_).all():
         name = names[np.isfinite(scaler.var_).argmin()]
         raise RayscreenError(f"column {name!r} holds numbers too large to standardise")
+    flat = np.flatnonzero(scaler.var_ == 0)
+    for position in flat[(np.abs(values[:, flat] - fill[flat]) > 0).any(axis=0)]:
+        raise RayscreenError(f"column {names[position]!r} holds numbers too small to standardise")
     # Nothing can be learnt from an empty column, so values met there later must not count.
     return np.array([fill, scaler.mean_, np.where(present > 0, scaler.scale_, np.inf)])
 

@@ -7,6 +7,7 @@ from types import GenericAlias
 from typing import Any, TypeVar, get_origin, get_type_hints
 
 from rayscreen.deploy.atomic import write_atomically
+from rayscreen.deploy.modelfile import FILE_NAME
 from rayscreen.errors import RayscreenError
 
 FORMAT = 1
@@ -14,7 +15,7 @@ RUN = "run.json"
 TRIALS = "trials.csv"
 SUMMARY = "summary.json"
 PREDICTIONS = "predictions.csv"
-MODEL = "model.rayscreen"
+MODEL = FILE_NAME
 REPORT = "report.html"
 NESTED = "nested"  # holds a numbered folder for the search of each outer fold
 TARGET = "target-"  # starts the name of each run folder of a command with several targets

@@ -15,6 +15,7 @@ from rayscreen.runs.options import TuneOptions, resumed_options
 from rayscreen.search import log
 
 DEFAULT_PARENT = Path("runs")
+_RAY_JOB_COPY = "/runtime_resources/working_dir_files/"
 _OURS = (
     *(files.RUN, files.SUMMARY, files.PREDICTIONS, files.MODEL, files.REPORT),
     *(files.NESTED, f"{files.TARGET}*/{files.RUN}", log.HEADER, log.LOG, log.TABLE),
@@ -59,6 +60,11 @@ def with_absolute_paths(options: TuneOptions) -> TuneOptions:
 def claimed_folder(options: TuneOptions) -> Iterator[Path]:
     """The run's folder, locked. A new run that ends before its first trial leaves nothing."""
     wanted = Path(options.out) if options.out else DEFAULT_PARENT
+    if _RAY_JOB_COPY in wanted.resolve().as_posix():
+        raise RayscreenError(
+            f"{wanted} is in a Ray job's copy of its working folder, which Ray deletes: "
+            "give an absolute --out"
+        )
     created = [path for path in (wanted, *wanted.parents) if not path.exists()]
     root = wanted if options.out else _new_folder(options.data)
     with log.lock_folder(root):

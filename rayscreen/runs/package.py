@@ -11,6 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from rayscreen.deploy import modelfile
 from rayscreen.deploy.columns import NumberColumn
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.encoding import Encoding
 from rayscreen.deploy.machine import Machine
 from rayscreen.deploy.predictor import Predictor
@@ -51,11 +52,12 @@ def build_predictor(
     y: Any = None,
     target: str = "",
     residuals: Any = None,
+    conventions: Conventions | None = None,
     metadata: dict[str, Any] | None = None,
 ) -> Predictor:
     """`features` and `y` are the training data; `residuals` are in the target's units."""
     steps, machine = _unwrap(fitted)
-    encoding = _encoding(steps)
+    encoding = replace(_encoding(steps), conventions=conventions or Conventions())
     is_regression = machine.classes is None
     if residuals is not None and not is_regression:
         raise RayscreenError("a classifier has no prediction intervals, so it takes no residuals")

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -9,8 +10,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rayscreen.deploy.atomic import replacing
-from rayscreen.deploy.columns import TextColumn
-from rayscreen.deploy.modelfile import load
+from rayscreen.deploy.cells import listing
+from rayscreen.deploy.columns import UNSEEN
+from rayscreen.deploy.modelfile import FILE_NAME, load
 from rayscreen.deploy.predictor import Predictor
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.read import Chunk, Request, read_chunks
@@ -33,14 +35,9 @@ def predict_file(job: PredictJob, announce: Callable[[str], None] = print) -> in
     """Write one row for each data row, in order, and return how many there were."""
     predictor = load(job.model)
     half_width = None if job.coverage is None else predictor.half_width(job.coverage)
-    columns = predictor.encoding.columns
-    request = Request(
-        kinds=predictor.kinds,
-        categories={c.name: c.categories for c in columns if isinstance(c, TextColumn)},
-        layout=predictor.metadata.get("layout", {}),
-        keep=job.keep,
-    )
-    n_rows = 0
+    layout = predictor.metadata.get("layout", {})
+    request = Request(predictor.kinds, predictor.encoding.conventions, layout, job.keep)
+    n_rows, unseen = 0, Counter[str]()
     with _output(job) as file:
         for chunk in read_chunks(job.data, request, job.reading, announce):
             results = _results(predictor, chunk, half_width, job.flag_far)
@@ -51,12 +48,25 @@ def predict_file(job: PredictJob, announce: Callable[[str], None] = print) -> in
             writer.writerows(zip(*results.values(), strict=True))
             file.write(text.getvalue().encode())
             n_rows += len(chunk.frame)
+            unseen += _count_unseen(predictor, chunk)
+    if unseen:
+        counts = listing(f"{name!r} ({count:,})" for name, count in unseen.items())
+        announce(f"Rows with a category that training never saw, which --far marks: {counts}.")
     return n_rows
+
+
+def _count_unseen(predictor: Predictor, chunk: Chunk) -> Counter[str]:
+    text = [column for column in predictor.encoding.columns if column.kind == "text"]
+    return Counter({c.name: int((c.read(chunk.frame[c.name]) == UNSEEN).sum()) for c in text})
 
 
 def _output(job: PredictJob) -> AbstractContextManager[BinaryIO]:
     if job.out.exists():
-        for role, path in (("data", job.data), ("model", job.model)):
+        for role, path in (
+            ("data", job.data),
+            ("model", job.model),
+            ("model", job.model / FILE_NAME),
+        ):
             if path.exists() and job.out.samefile(path):
                 raise RayscreenError(f"--out {job.out} is the {role} file; choose another name")
     if job.out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".rayscreen"):

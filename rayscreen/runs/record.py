@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from rayscreen import __version__
+from rayscreen.deploy.cells import listing
 from rayscreen.errors import RayscreenError
 from rayscreen.runs import folder as files
 from rayscreen.runs.folder import RunInfo
@@ -14,7 +15,6 @@ from rayscreen.runs.job import Job
 from rayscreen.runs.location import with_absolute_paths
 from rayscreen.runs.options import TuneOptions
 from rayscreen.runs.tables.selection import Dataset
-from rayscreen.runs.tables.table import listing
 from rayscreen.search.samplers import make_sampler
 
 

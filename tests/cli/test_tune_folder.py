@@ -44,6 +44,7 @@ RESUME = ["--resume", "--out", "run", "--engine", "local"]
         ("data.csv --engine local --address auto", "--address"),
         ("data.csv --out short.csv", "is a file"),
         ("data.csv --out short.csv/run", "short.csv"),
+        ("data.csv --out runtime_resources/working_dir_files/x", "Ray deletes"),
         ("data.csv --resume", "no run runs/data"),
         ("data.csv --resume --out new/run", "no run to resume"),
         ("data.csv --space space.yaml", "precomputed"),
@@ -193,6 +194,15 @@ def test_a_run_folder_of_format_1_can_be_reported_and_used():
     assert read_summary(run.folder).cv_score == pytest.approx(run.trials.score.min())
     assert settle_options({"resume": True, "out": "run"}).seed == 3
     assert np.corrcoef(run.model.predict(wave()), wave().y)[0, 1] > 0.9
+
+
+def test_a_run_folder_of_format_1_can_be_resumed():
+    shutil.copytree(FORMAT_1, "run")
+    before = Run(Path("run")).trials
+    assert main(["tune", "run/wave.csv", *RESUME, "--trials", "8"]) == 0
+    after = Run(Path("run")).trials
+    assert after[:6][["score", "seconds"]].equals(before[["score", "seconds"]])
+    assert after.param_C.nunique() == 8
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from rayscreen.cli.main import main
 from tests.cli.commands import Run, space, tune, wave
 
 FEATURES = ["a", "b", "c"]
@@ -185,6 +186,31 @@ def test_intervals_cover_new_rows():
     new = wave(2000, seed=1, noise=3)
     lower, upper = tune(wave(600, noise=3), *space()).model.predict_interval(new, coverage=0.9)
     assert np.mean((lower <= new.y) & (new.y <= upper)) == pytest.approx(0.9, abs=0.05)
+
+
+def test_the_model_reads_a_frame_of_the_training_file_as_the_command_reads_the_file():
+    clean = wave(40).assign(
+        a=np.arange(1001.0, 1041),
+        b=lambda frame: frame.b.round(2).mask(frame.index == 1),
+        c=lambda frame: frame.c.mask(frame.index == 2),
+        day=pd.date_range("2024-01-01", periods=40),
+        maker=["Acme", "None"] * 20,
+    )
+    spelt = clean.assign(
+        a=[f"{a:,.2f} €".translate(str.maketrans(",.", ".,")) for a in clean.a],
+        b=clean.b.astype(object).fillna("ND"),
+        c=clean.c.fillna(-999),
+        day=clean.day.dt.strftime("%m/%d/%Y"),
+        maker=clean.maker.mask(clean.index == 0, "ACME."),
+    )
+    model = tune(spelt, "--target", "y", "--missing", "ND", "--missing=-999").model
+    assert main(["predict", "run", "data.csv", "--out", "out.csv"]) == 0
+    expected = model.predict(clean)
+    np.testing.assert_allclose(pd.read_csv("out.csv").prediction, expected)
+    np.testing.assert_allclose(model.predict(pd.read_csv("data.csv")), expected)
+    np.testing.assert_allclose(model.predict(spelt.iloc[1].to_dict()), expected[1])
+    with pytest.raises(ValueError, match="'25/01/2024' is not a date"):
+        model.predict(spelt.assign(day="25/01/2024"))
 
 
 def test_families_are_ranked_together():

@@ -109,6 +109,7 @@ def test_the_dimension_is_close_to_the_total_variance():
     [
         (pd.DataFrame({"a": [1, 2], "b": [1, -np.inf]}), "'b', row 1 .* infinite"),
         (pd.DataFrame({"a": [1e300, -1e300]}), "'a' holds numbers too large"),
+        (pd.DataFrame({"a": [1e-200, -1e-200]}), "'a' holds numbers too small"),
         (pd.DataFrame({"a": map(str, range(10_001))}), "'a' has 10,001 categories"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "2 columns are named 'a'"),
         (pd.DataFrame({"a": []}), "0 rows"),

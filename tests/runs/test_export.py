@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 
 from rayscreen import SVC, SVR, TSVR, TWSVM, TWSVR, RayscreenError
 from rayscreen.cli import export
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.kernel import KERNEL_NAMES, Kernel
 from rayscreen.deploy.modelfile import save
 from rayscreen.runs.encoder import TableEncoder
@@ -73,6 +74,15 @@ def test_every_classifier_is_exported_with_its_labels(family, labels, path):
     onnx.checker.check_model(path, full_check=True)
     assert run(path, FRESH).tolist() == fitted.predict(FRESH).tolist()
     assert set(run(path, FRESH)) == set(labels)
+
+
+def test_marks_for_no_value_are_exported(path):
+    frame = pd.DataFrame({"a": [1.0, 2, 4], "b": ["None", "x", "y"]})
+    model = random_predictor(frame)
+    encoding = replace(model.encoding, conventions=Conventions(missing=("-999", "ND")))
+    export_onnx(replace(model, encoding=encoding), path)
+    marked = frame.assign(a=[1, -999.0, 4], b=[None, "x", "y"])
+    assert_allclose(run(path, marked), model.predict(frame))
 
 
 def test_two_empty_fingerprints_are_alike(path):

@@ -36,8 +36,8 @@ def train(folder, estimator, roles):
     X, y = dataset.features, dataset.target
     fitted = Pipeline([("encode", TableEncoder()), ("model", estimator)]).fit(X, y)
     residuals = None if roles.classification else y - fitted.predict(X)
-    metadata = {"layout": dataset.layout}
-    predictor = build_predictor(fitted, features=X, y=y, residuals=residuals, metadata=metadata)
+    known = {"conventions": dataset.conventions, "metadata": {"layout": dataset.layout}}
+    predictor = build_predictor(fitted, features=X, y=y, residuals=residuals, **known)
     save(predictor, folder / "model.rayscreen")
     return folder / "model.rayscreen"
 
@@ -79,6 +79,12 @@ def test_the_training_files_date_order_and_missing_marks_carry_over(job):
     job.data.write_text("size,city,day\n-999,Bern,02/03/2024\nNA,NA,NA\n")
     rows = {"size": [np.nan] * 2, "city": ["Bern", None], "day": ["2024-02-03", None]}
     assert_predicts(job, pd.DataFrame(rows))
+
+
+def test_unseen_categories_are_counted(job, capsys):
+    FRAME.replace("Köln", "Bern").to_csv(job.data, index=False)
+    predict_file(job)
+    assert "never saw, which --far marks: 'city' (20)" in capsys.readouterr().out
 
 
 def test_a_long_file_keeps_its_order_and_a_late_fault_spares_the_old_output(job):

@@ -11,15 +11,19 @@ from rayscreen.runs.export.graph import Graph
 _SPACE = r"[\t-\r\x1c-\x1f\x85\p{Z}]"
 
 
-def expanded(graph: Graph, column: Column, cells: str) -> list[str]:
-    """The column's features, each (n, 1) like its `cells`."""
+def expanded(graph: Graph, column: Column, cells: str, missing: list[float]) -> list[str]:
+    """The column's features, each (n, 1) like its `cells`. A number in `missing` is no value."""
     if isinstance(column, TextColumn):
         return [
-            graph.double(graph("RegexFullMatch", cells, pattern=_pattern(category)))
-            for category in column.categories
+            graph.double(
+                graph("RegexFullMatch", cells, pattern=_pattern(category, at == column.blank))
+            )
+            for at, category in enumerate(column.categories)
         ]
     if isinstance(column, DateColumn):
         return _date_features(graph, column, cells)
+    for mark in missing:
+        cells = graph("Where", graph("Equal", cells, mark), math.nan, cells)
     return [cells]
 
 
@@ -28,9 +32,9 @@ def standardised(graph: Graph, encoding: Encoding, features: str) -> str:
     return graph("Div", graph("Sub", filled, encoding.centre), encoding.scale)
 
 
-def _pattern(category: str) -> str:
+def _pattern(category: str, is_blank: bool) -> str:
     """Matches the category in any case, with any spaces around it and between its words."""
-    spellings = dict.fromkeys([category, fold(category)])
+    spellings = dict.fromkeys([category, fold(category), "" if is_blank else category])
     options = [f"{_SPACE}+".join(map(_literal, spelling.split())) for spelling in spellings]
     return f"(?i){_SPACE}*(?:{'|'.join(options)}){_SPACE}*"
 

@@ -26,5 +26,6 @@ def export_onnx(predictor: Predictor, path: str | os.PathLike[str]) -> "Check":
         raise RayscreenError(f"{path} exists and is not an .onnx file, so it was not replaced")
     content = build_model(predictor).SerializeToString()
     check = check_export(predictor, content)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content)
     return check

@@ -44,5 +44,4 @@ STATUSES = {
 STOPS = {
     "interrupt": "The search was interrupted",
     "time_budget": "The search used up its time budget",
-    "error": "The search stopped on an error",
 }

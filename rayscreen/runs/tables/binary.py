@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from python_calamine import CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from rayscreen.deploy.cells import fold
+from rayscreen.deploy.cells import fold, listing
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.layout import find_table
 from rayscreen.runs.tables.table import (
@@ -20,20 +20,19 @@ from rayscreen.runs.tables.table import (
     Source,
     block_rows,
     check_size,
-    listing,
 )
 
 LIKE_THOUSANDS = re.compile(r"-?\d{1,3}\.\d{3}")
 
 
-def open_workbook(binary: IO[bytes], options: ReadOptions) -> Source:
+def open_workbook(binary: IO[bytes], options: ReadOptions, keep_empty: bool) -> Source:
     """Read one sheet of an Excel or OpenDocument workbook."""
     book = CalamineWorkbook.from_filelike(binary)
     sheet = _first_data_sheet(book) if options.sheet is None else _named_sheet(book, options.sheet)
     top = sheet.start[0] + 1 if sheet.start else 1
     rows = enumerate((list(map(_as_text, cells)) for cells in sheet.to_python()), start=top)
     others = f" of {len(book.sheet_names)} sheets" if len(book.sheet_names) > 1 else ""
-    return find_table(f"sheet {sheet.name!r}{others}", rows, options)
+    return find_table(f"sheet {sheet.name!r}{others}", rows, options, keep_empty)
 
 
 def _named_sheet(book: CalamineWorkbook, typed: str) -> CalamineSheet:

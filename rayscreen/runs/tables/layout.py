@@ -12,9 +12,8 @@ import pyarrow as pa
 
 from rayscreen.deploy.cells import MISSING_WORDS, fold
 from rayscreen.errors import RayscreenError
-from rayscreen.runs.tables.table import Block, ReadOptions, Source, block_rows, check_size
-
-Row = tuple[int, list[str]]  # its number in the file, and its cells
+from rayscreen.runs.tables.gaps import Gaps
+from rayscreen.runs.tables.table import Block, ReadOptions, Row, Source, block_rows, check_size
 
 HEAD_ROWS = 400
 FOOTER_ROWS = 50
@@ -63,12 +62,12 @@ class Shape:
         return self.is_full(cells) and bool(values) and not words and not _is_comment(cells)
 
 
-def find_table(form: str, rows: Iterator[Row], options: ReadOptions) -> Source:
+def find_table(form: str, rows: Iterator[Row], options: ReadOptions, keep_empty: bool) -> Source:
     """The table in the rows of a text file or a worksheet."""
     if options.header:
         rows = dropwhile(lambda row: row[0] < (options.header or 0), rows)
-    empty: list[int] = []
-    rows = _without_empty(rows, empty)
+    gaps = Gaps(keep_empty)
+    rows = gaps.take_out(rows)
     head = list(islice(rows, HEAD_ROWS))
     if not head:
         raise RayscreenError(f"there is no row {options.header}" if options.header else "no data")
@@ -85,7 +84,9 @@ def find_table(form: str, rows: Iterator[Row], options: ReadOptions) -> Source:
     while at is not None and len(body) > 1 and _is_units(body, shape):
         notes.append(f"Skipped row {body.pop(0)[0]}, which holds units and no numbers.")
     data = _without_footer(chain(body, rows), shape, body, notes)
-    return Source(form, names, to_blocks(_noting_gaps(data, empty, notes), names), notes)
+    top = max((number for number, _ in head[: len(head) - len(body)]), default=0)
+    data = gaps.settle(data, top, shape.width, notes)
+    return Source(form, names, to_blocks(data, names), notes)
 
 
 def to_blocks(rows: Iterator[Row], names: Sequence[str]) -> Iterator[Block]:
@@ -210,28 +211,6 @@ def _is_units(body: list[Row], shape: Shape) -> bool:
     if values or not is_varied or not all(map(UNIT.fullmatch, others)):
         return False
     return set(words).isdisjoint(cell.strip() for _, later in body[1:] for cell in later)
-
-
-def _without_empty(rows: Iterator[Row], empty: list[int]) -> Iterator[Row]:
-    """Skip empty rows, listing the first of each run."""
-    after_empty = False
-    for row in rows:
-        is_empty = not any(map(str.strip, row[1]))
-        if not is_empty:
-            yield row
-        elif not after_empty and len(empty) < HEAD_ROWS:
-            empty.append(row[0])
-        after_empty = is_empty
-
-
-def _noting_gaps(rows: Iterator[Row], empty: list[int], notes: list[str]) -> Iterator[Row]:
-    """Name the empty rows among the data: predictions pasted beside the file would shift."""
-    first = last = 0
-    for row in rows:
-        first, last = first or row[0], row[0]
-        yield row
-    if gaps := [number for number in empty if first < number < last]:
-        notes.append(f"Skipped empty rows among the data, the first at row {gaps[0]}.")
 
 
 def _without_footer(

@@ -15,7 +15,8 @@ import pandas as pd
 import pyarrow as pa
 from python_calamine import CalamineError
 
-from rayscreen.deploy.cells import fold
+from rayscreen.deploy.cells import fold, listing
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.inputs import match_columns
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.binary import open_parquet, open_workbook
@@ -26,7 +27,7 @@ from rayscreen.runs.tables.table import (
     Table,
     check_size,
     find_columns,
-    listing,
+    keeps_empty_rows,
 )
 from rayscreen.runs.tables.text import decode, open_text
 from rayscreen.runs.tables.values import Typist
@@ -40,7 +41,7 @@ class Request:
     """The columns that a model needs, and those that the user wants copied."""
 
     kinds: Mapping[str, str]
-    categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    conventions: Conventions = field(default_factory=Conventions)
     layout: Mapping[str, Any] = field(default_factory=dict)  # of the training file
     keep: Sequence[str] = ()
 
@@ -78,9 +79,9 @@ def read_table(path: str | Path, options: ReadOptions = DEFAULTS) -> Table:
         description,
         tuple(notes),
         typist.faults,
-        typist.spellings,
+        Conventions(typist.spellings, options.missing),
         frozenset(unnamed),
-        options.missing,
+        options.encoding,
         source.target,
     )
 
@@ -92,16 +93,15 @@ def read_chunks(
     announce: Callable[[str], None] = print,
 ) -> Iterator[Chunk]:
     """Read the requested columns of a file of any length, in bounded memory."""
-    options = replace(options, missing=(*options.missing, *request.layout.get("missing", ())))
-    with _opened(Path(path), options, list(request.kinds)) as source:
+    options = replace(options, missing=(*options.missing, *request.conventions.missing))
+    with _opened(Path(path), options, request) as source:
         first = next(source.blocks, None)
         if first is None:
             raise RayscreenError("no data below the column names")
         names = _distinct(source.names) if any(source.names) else _by_position(first, request)
         at = dict(zip(request.kinds, match_columns(list(request.kinds), names), strict=True))
         kept = {name: names.index(name) for name in find_columns(names, request.keep)}
-        usual = request.layout.get("date_orders", {})
-        typist = Typist(options, source.delimiter, request.kinds, usual, request.categories)
+        typist = Typist(options, source.delimiter, request.kinds, request.conventions)
         for block in chain([first], source.blocks):
             frame = typist.frame({name: block.columns[j] for name, j in at.items()}, block.rows)
             for fault in typist.faults.values():
@@ -114,8 +114,10 @@ def read_chunks(
 
 
 @contextmanager
-def _opened(path: Path, options: ReadOptions, wanted: Sequence[str] | None) -> Iterator[Source]:
+def _opened(path: Path, options: ReadOptions, request: Request | None) -> Iterator[Source]:
     """Open a file by its content, whatever its name, and name it in every error."""
+    wanted = list(request.kinds) if request else None
+    usual_encoding = request.layout.get("encoding") if request else None
     try:
         if not path.is_file():
             raise RayscreenError("not a regular file" if path.exists() else "no such file")
@@ -125,11 +127,11 @@ def _opened(path: Path, options: ReadOptions, wanted: Sequence[str] | None) -> I
             start = binary.read(4)
             binary.seek(0)
             if start in WORKBOOK_STARTS:
-                source = open_workbook(binary, options)
+                source = open_workbook(binary, options, keeps_empty_rows(wanted))
             elif start == b"PAR1":
                 source = open_parquet(binary, whole=wanted is None)
             else:
-                text = stack.enter_context(decode(binary, options.encoding))
+                text = stack.enter_context(decode(binary, options.encoding, usual_encoding))
                 source = open_text(text, options, wanted)
             yield replace(source, form=f"{source.form}, gzip") if is_gzip else source
     except RayscreenError as error:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rayscreen.deploy.cells import listing
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.table import (
     MAX_CATEGORIES,
@@ -16,7 +18,6 @@ from rayscreen.runs.tables.table import (
     Table,
     find_column,
     find_columns,
-    listing,
 )
 from rayscreen.runs.tables.usefulness import (
     ID_NAME,
@@ -58,6 +59,7 @@ class Dataset:
     rows_dropped: int
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    conventions: Conventions
     layout: dict[str, Any]  # JSON; lets `predict` read files shaped like this one
 
     @property
@@ -90,15 +92,11 @@ def select(table: Table, roles: Roles) -> Dataset:
         rows_dropped=len(table.frame) - len(frame),
         notes=tuple(notes),
         warnings=(leak,) if leak else (),
+        conventions=table.conventions,
         layout={
             "columns": list(frame.columns),
             "targets": [name, *roles.other_targets],
-            "missing": list(table.missing),
-            "date_orders": {
-                column: table.spellings[column]
-                for column in features.select_dtypes("datetime")
-                if column in table.spellings
-            },
+            "encoding": table.encoding,
         },
     )
 

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rayscreen.deploy.cells import fold
+from rayscreen.deploy.cells import fold, listing
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.errors import RayscreenError
 
 MIN_ROWS = 10
@@ -16,6 +17,8 @@ MAX_ROWS = 1_000_000
 MAX_COLUMNS = 20_000
 MAX_CELLS = 50_000_000
 MAX_CATEGORIES = 1_000
+
+Row = tuple[int, list[str]]  # its number in the file, and its cells
 
 
 @dataclass(frozen=True)
@@ -62,15 +65,20 @@ class Table:
     notes: tuple[str, ...] = ()
     # A column that could not be read is an error only for whoever uses it.
     faults: Mapping[str, str] = field(default_factory=dict)
-    spellings: Mapping[str, str] = field(default_factory=dict)  # decimal mark or date order
+    conventions: Conventions = field(default_factory=Conventions)
     unnamed: frozenset[str] = frozenset()
-    missing: tuple[str, ...] = ()  # the user's own marks for no value
+    encoding: str | None = None  # if the user gave one
     target: str | None = None  # set where the format says which column it is
 
 
 def block_rows(n_columns: int) -> int:
     """How many rows to take at once, so that a block's memory does not depend on the file."""
     return max(1, min(50_000, 2_000_000 // max(1, n_columns)))
+
+
+def keeps_empty_rows(wanted: Sequence[str] | None) -> bool:
+    """Where one column is wanted, an empty row is how a file shows that its value is missing."""
+    return wanted is not None and len(wanted) == 1
 
 
 def check_size(n_rows: int, n_columns: int) -> None:
@@ -84,13 +92,6 @@ def check_size(n_rows: int, n_columns: int) -> None:
             f"the table has more than the limit of {MAX_CELLS:,} cells "
             f"({MAX_CELLS // n_columns:,} rows of its {n_columns:,} columns)"
         )
-
-
-def listing(items: Iterable[object], most: int = 8) -> str:
-    """The first few items, for a message."""
-    shown = [str(item) for item in items]
-    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
-    return ", ".join(shown[:most]) + rest
 
 
 def find_column(names: Sequence[str], typed: str) -> str:

@@ -16,10 +16,22 @@ import pyarrow as pa
 
 from rayscreen.deploy.cells import fold
 from rayscreen.errors import RayscreenError
-from rayscreen.runs.tables.layout import Row, find_table, to_blocks
-from rayscreen.runs.tables.table import MAX_ROWS, Block, ReadOptions, Source, block_rows, check_size
+from rayscreen.runs.tables.layout import find_table, to_blocks
+from rayscreen.runs.tables.table import (
+    MAX_ROWS,
+    Block,
+    ReadOptions,
+    Row,
+    Source,
+    block_rows,
+    check_size,
+    keeps_empty_rows,
+)
 
 ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+# With more code pages on offer, chardet takes a table's "café" for Cyrillic. They need --encoding.
+FOREIGN_WORD = re.compile(rb"([\x80-\xff])(?!\1)[\x80-\xff]{3}")
+MARKUP = re.compile(r'\s*(\[?\s*\{\s*("|$)|\[\s*$|<[!?]|<html)')
 ENCODING_BYTES = 32_000_000
 OTHER_LINES = 1_000  # allowed for titles, names and footers
 SAMPLE_CHARACTERS = 20_000
@@ -32,17 +44,26 @@ LIBSVM_LINE = re.compile(r"\s*[-+.\deE]+(\s+qid:\d+)?(\s+\d+:[-+.\deE]+)*\s*(#.*
 ARFF_ATTRIBUTE = re.compile(r"""@attribute\s+(?:'(.*?)'|"(.*?)"|([^\s{]+))\s*(.+)""", re.I)
 
 
-def decode(binary: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
-    """The file as text."""
+def decode(binary: IO[bytes], encoding: str | None, usual: str | None) -> io.TextIOWrapper:
+    """The file as text. If it is not Unicode, it is in the `usual` code page, or else Western."""
     if encoding is None:
         start = binary.read(ENCODING_BYTES)
         binary.seek(0)
-        found = chardet.detect(start, max_bytes=ENCODING_BYTES, include_encodings=ENCODINGS)
+        found = chardet.detect(
+            start, max_bytes=ENCODING_BYTES, include_encodings=ENCODINGS, compat_names=False
+        )
         encoding = found["encoding"]
+        if encoding == "cp1252" and not usual and (word := FOREIGN_WORD.search(start)):
+            row = start.count(b"\n", 0, word.start()) + 1
+            raise RayscreenError(
+                f"row {row} is neither Unicode nor Western text; save the file as UTF-8, or give "
+                "--encoding, such as cp1251 (Cyrillic), cp932 (Japanese) or gb18030 (Chinese)"
+            )
+        # Accents may come after the sample.
+        encoding = {"ascii": "utf-8", "cp1252": usual}.get(encoding or "") or encoding
     if encoding is None:
         raise RayscreenError("this is not text, a workbook or Parquet; if it is, give --encoding")
-    # Accents may come after the sample.
-    return io.TextIOWrapper(binary, "utf-8" if encoding == "ascii" else encoding)
+    return io.TextIOWrapper(binary, encoding)
 
 
 def open_text(text: io.TextIOWrapper, options: ReadOptions, wanted: Sequence[str] | None) -> Source:
@@ -63,7 +84,7 @@ def open_text(text: io.TextIOWrapper, options: ReadOptions, wanted: Sequence[str
         is_single = wanted and len(wanted) == 1 and fold(lines[0]).strip('"') == fold(wanted[0])
         delimiter = options.delimiter or (NO_SEPARATOR if is_single else _delimiter(lines))
         quote = "'" if re.match(r"'[^']*'[,;\t ]", lines[0]) else '"'
-        source = _open_delimited(text, delimiter, quote, options)
+        source = _open_delimited(text, delimiter, quote, options, keeps_empty_rows(wanted))
     check_size(n_lines, len(source.names))
     if not text.encoding.lower().startswith("utf-8"):
         return replace(source, form=f"{source.form}, {text.encoding}")
@@ -79,7 +100,7 @@ def _fewest_rows(text: IO[str]) -> int:
 
 
 def _delimiter(lines: list[str]) -> str:
-    if lines[0].lstrip().startswith(("{", "[{", "[\n", "<!", "<?", "<html")):
+    if MARKUP.match(lines[0]):
         raise RayscreenError("this is JSON, XML or HTML; save the table as CSV")
     lengths = np.cumsum([len(line) for line in lines])
     sample = lines[: max(4, min(200, int(np.searchsorted(lengths, SAMPLE_CHARACTERS))))]
@@ -96,7 +117,7 @@ def _delimiter(lines: list[str]) -> str:
 
 
 def _open_delimited(
-    text: Iterable[str], delimiter: str, quote: str, options: ReadOptions
+    text: Iterable[str], delimiter: str, quote: str, options: ReadOptions, keep_empty: bool
 ) -> Source:
     form = f"separated by {SEPARATORS.get(delimiter[0], repr(delimiter))}"
     if delimiter == NO_SEPARATOR:
@@ -106,7 +127,7 @@ def _open_delimited(
     elif delimiter == SPACES_THEN_TAB:
         parts = (line.partition("\t") for line in text)
         text = ("\t".join(numbers.split()) + tab + rest for numbers, tab, rest in parts)
-    source = find_table(form, _split_lines(text, delimiter[-1], quote), options)
+    source = find_table(form, _split_lines(text, delimiter[-1], quote), options, keep_empty)
     return replace(source, delimiter=delimiter[0])
 
 

@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from rayscreen.runs.tables.table import MAX_CATEGORIES, listing
+from rayscreen.deploy.cells import listing
+from rayscreen.runs.tables.table import MAX_CATEGORIES
 
 # "Index" and "number" end the names of many real quantities, so they count only on their own.
 ID_NAME = re.compile(

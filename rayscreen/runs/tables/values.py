@@ -1,6 +1,6 @@
 """Give each column its type, and say where a cell does not fit it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from unicodedata import normalize
@@ -10,14 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayscreen.deploy.cells import MISSING_WORDS, fold
-from rayscreen.runs.tables.spellings import (
-    DATE,
-    NUMBER,
-    WITH_UNIT,
-    date_readings,
-    number_readings,
-)
+from rayscreen.deploy.cells import MISSING_WORDS, fold, loosen, numbers_among
+from rayscreen.deploy.conventions import Conventions
+from rayscreen.deploy.spellings import DATE, NUMBER, READINGS, WITH_UNIT
 from rayscreen.runs.tables.table import MAX_CATEGORIES, ReadOptions
 
 # Among words, "None" and "-" may well be categories.
@@ -68,8 +63,7 @@ class Typist:
     options: ReadOptions
     delimiter: str | None
     kinds: Mapping[str, str]  # where they are known beforehand
-    usual: Mapping[str, str] = field(default_factory=dict)  # the training file's date orders
-    categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # and its categories
+    trained: Conventions | None = None  # set when reading for a model
     spellings: dict[str, str] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -97,10 +91,6 @@ class Typist:
     def _missing(self) -> pa.Array:
         return pa.array([*MISSING_TEXT, *self.options.missing], pa.large_string())
 
-    @cached_property
-    def _missing_numbers(self) -> np.ndarray:
-        return number_readings(pd.Series(self.options.missing, dtype="str"))["point"]
-
     def _parse(self, name: str, cells: pa.Array) -> Column:
         kind = self.kinds.get(name)
         if stored := _stored(cells, kind):
@@ -121,12 +111,9 @@ class Typist:
     def _read_as(self, kind: str, cells: pa.Array) -> Column | None:
         encoded = cells.dictionary_encode()
         distinct = pd.Series(encoded.dictionary, dtype="str")
-        if kind == "number":
-            readings = number_readings(distinct)
-        elif self.kinds or distinct.head(100).str.match(DATE).any():
-            readings = date_readings(distinct, self.options.date_order == "ymd")
-        else:
+        if kind == "date" and not self.kinds and not distinct.head(100).str.match(DATE).any():
             return None
+        readings = READINGS[kind](distinct)
         codes = encoded.indices.fill_null(-1).to_numpy()
         blank = np.nan if kind == "number" else np.datetime64("NaT", "us")
         return Column(kind, cells, {key: np.append(v, blank)[codes] for key, v in readings.items()})
@@ -141,7 +128,7 @@ class Typist:
             raise CellError(unread[0], self._advice(name, column.kind, len(unread)))
         values = column.readings[spelling]
         if column.kind == "number" and self.options.missing:
-            return np.where(np.isin(values, self._missing_numbers), np.nan, values)
+            return np.where(np.isin(values, numbers_among(self.options.missing)), np.nan, values)
         return values
 
     def _advice(self, name: str, kind: str, count: int) -> str:
@@ -169,7 +156,7 @@ class Typist:
             self.options.decimal if is_number else self.options.date_order,
             min(neighbours) if len(neighbours) == 1 else None,
             "point" if others and is_number and self._points_are_decimal(column.cells) else None,
-            None if is_number else self.usual.get(name),
+            self.trained.spellings.get(name) if self.trained and not is_number else None,
             None if others else first,
         ]
         for spelling in clues:
@@ -190,18 +177,20 @@ class Typist:
 
     def _categories(self, name: str, cells: pa.Array) -> object:
         text = pd.Series(cells, dtype="str")
+        if self.trained:  # A model finds its own categories.
+            return text.array
         counts = text.value_counts()
         if name not in self.kinds and len(counts) > 10:
             has_unit = text.str.fullmatch(WITH_UNIT)
             if has_unit.sum() > 0.8 * counts.sum():
                 advice = "has a unit; remove the units, or give --categorical or --drop"
                 raise CellError(has_unit.argmax(), advice)
-        if name not in self.categories and len(counts) > 2 * MAX_CATEGORIES:
+        if len(counts) > 2 * MAX_CATEGORIES:
             return text.array
         words = sorted(counts.items(), key=lambda item: (-item[1], len(item[0].encode())))
-        usual = _usual_spellings([*self.categories.get(name, ()), *dict(words)])
+        usual = _usual_spellings([word for word, _ in words])
         if changed := [word for word in counts.index if word != usual[word]]:
-            for word in () if name in self.categories else changed:
+            for word in changed:
                 if _may_be_another_code(word, usual[word], counts):
                     advice = f"and {usual[word]!r} are both common, but case cannot tell "
                     advice += "categories apart; use one spelling, or rename one if they differ"
@@ -214,10 +203,7 @@ class Typist:
 def _usual_spellings(words: list[str]) -> dict[str, str]:
     """For each word, the first of those that differ from it only in how they were typed."""
     first: dict[str, str] = {}
-    return {
-        word: first.setdefault(fold(normalize("NFKC", word)).rstrip("."), normalize("NFC", word))
-        for word in words
-    }
+    return {word: first.setdefault(loosen(word), normalize("NFC", word)) for word in words}
 
 
 def _may_be_another_code(word: str, usual: str, counts: pd.Series) -> bool:

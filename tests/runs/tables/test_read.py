@@ -115,6 +115,10 @@ def test_r_leaves_its_row_names_out_of_the_header(read):
     assert table.frame[["a", "b"]].to_numpy().tolist() == [[0.5, 7], [1.5, 8], [2.5, 9]]
 
 
+def test_a_name_in_braces_is_not_json(read):
+    assert list(read("{x},y\n1,2\n").frame) == ["{x}", "y"]
+
+
 def test_repeated_names_stay_apart(read):
     assert read("a,a,a_2\n1,5,3\n").frame.iloc[0].to_dict() == {"a": 1, "a_2_2": 5, "a_2": 3}
 
@@ -145,6 +149,8 @@ def test_numbers(read, cells, options, expected):
         ("Mon, 4 Mar 2024 1:05 pm", {}, "2024-03-04 13:05"),
         ("01/02/2024", {"date_order": "mdy"}, "2024-01-02"),
         ("24/01/02", {"date_order": "ymd"}, "2024-01-02"),
+        ("99/01/31", {}, "1999-01-31"),
+        ("31/01/24", {"date_order": "dmy"}, "2024-01-31"),
         ("01.02.2024", {}, "2024-02-01"),
         ("2024-03", {}, "2024-03-01"),
     ],
@@ -168,6 +174,7 @@ def test_one_column_shows_the_spelling_of_another(read):
         (["1.5", "2.5", "3,5"], ["row 5", "3,5"]),
         (["987", "1,234"], ["row 4", "1234 or 1.234", "--decimal"]),
         (["01/01/2024", "01/02/2024"], ["row 4", "01 February", "--date-order"]),
+        (["24/01/31", "24/02/01"], ["row 3", "31 January 2024", "--date-order ymd"]),
         (["2024-01-05", "2024-01-06", "2024-02-31"], ["row 5", "not a date"]),
         ([f"{n} kg" for n in range(12)], ["row 3", "unit"]),
         (["AA"] * 5 + ["aa"] * 4, ["row 8", "case"]),
@@ -195,6 +202,8 @@ def test_words_that_only_resemble_values_stay_text(read):
         ('a,b\n1,x\n2,"y\n3,z\n', "row 3 has a misplaced or unclosed quote"),
         ("5,about 2,3\n" + "4,1,7\n" * 3, "--header none"),
         ('[{"a": 1}]', "JSON"),
+        ("a,b\nx,1\nТомск,2\n".encode("cp1251"), "row 3 .* --encoding"),
+        ("城市,价格\n1,2\n".encode("gb18030"), "--encoding"),
         (bytes(range(256)) * 9, "not text"),
         (gzip.compress(CSV.encode())[:-20], "cut short"),
         (FRAME.to_parquet()[:-20], "cut short"),
@@ -290,6 +299,28 @@ def test_one_column_with_decimal_commas(tmp_path):
     (path := tmp_path / "new.csv").write_text("Floor area\n1,5\n2,25\n")
     (chunk,) = read_chunks(path, Request({"floor area": "number"}))
     assert chunk.frame["floor area"].tolist() == [1.5, 2.25]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("x\n\n1\n\n\n2\n\n", [np.nan, 1, np.nan, np.nan, 2]),
+        (pd.Series([1, None, 2, None], name="x").to_csv(index=False), [1, np.nan, 2, np.nan]),
+        ("Title\n\nx,y\n1,5\n,\n\n2,6\n3,7\n,\n", [1, np.nan, 2, 3]),
+    ],
+)
+def test_an_empty_row_is_a_missing_value_for_a_model_of_one_column(tmp_path, content, expected):
+    (path := tmp_path / "new.csv").write_text(content)
+    (chunk,) = read_chunks(path, Request({"x": "number"}))
+    np.testing.assert_array_equal(chunk.frame.x, expected)
+
+
+def test_the_training_files_code_page_applies_unless_the_file_is_unicode(tmp_path):
+    request = Request({"city": "text"}, layout={"encoding": "cp1250"})
+    for encoding in ("cp1250", "utf-8"):
+        (path := tmp_path / "new.csv").write_text("city,x\nŁódź,1\n", encoding=encoding)
+        (chunk,) = read_chunks(path, request)
+        assert chunk.frame.city.tolist() == ["Łódź"]
 
 
 def test_skipped_rows_are_reported(read):

@@ -1,6 +1,7 @@
 """Every way to read a column of text as numbers or as dates.
 
-A reading is NaN or NaT wherever the text does not follow that spelling.
+A reading is NaN or NaT wherever the text does not follow that spelling. This module needs
+pandas, so the rest of its layer imports it only on meeting a value that is not plain.
 """
 
 import numpy as np
@@ -31,6 +32,7 @@ DATE = (
 )
 _ONE_ORDER = ["%Y-%m-%d", "%Y-%m", "%d-%b-%Y", "%b-%d-%Y", "%d-%b-%y", "%b-%d-%y", "%b-%Y"]
 _ORDERS = {"dmy": ["%d-%m-%Y", "%d-%m-%y"], "mdy": ["%m-%d-%Y", "%m-%d-%y"], "ymd": ["%y-%m-%d"]}
+_NO_DATE = np.datetime64("NaT", "us")
 
 
 def number_readings(text: pd.Series) -> dict[str, np.ndarray]:
@@ -74,8 +76,8 @@ def _hours(clock: pd.Series) -> np.ndarray:
     return np.array([*hours, np.nan])[codes]
 
 
-def date_readings(text: pd.Series, year_first: bool) -> dict[str, np.ndarray]:
-    """The moments, in UTC where a zone is given, with the day first and with the month first."""
+def date_readings(text: pd.Series) -> dict[str, np.ndarray]:
+    """The moments, in UTC where a zone is given, with the day, the month and the year first."""
     text = text.astype("large_string[pyarrow]")
     parts = text.str.extract(DATE).astype("str")
     codes, distinct = parts["day"].factorize()
@@ -83,17 +85,25 @@ def date_readings(text: pd.Series, year_first: bool) -> dict[str, np.ndarray]:
     plain = days.str.replace(r"([A-Za-z]{3})[A-Za-z]*", r"-\1-", regex=True)
     plain = plain.str.replace(r"[-/., ]+", "-", regex=True).str.strip("-")
     clock = _since_midnight(parts)
+    certain = _parse_days(plain, _ONE_ORDER)
+    unsettled = plain.where(np.isnat(certain))
     readings = {}
-    for order in ("ymd", "dmy", "mdy") if year_first else ("dmy", "mdy"):
-        found = np.full(len(days) + 1, np.datetime64("NaT", "us"))
-        for pattern in _ONE_ORDER + _ORDERS[order]:
-            usable = np.isnat(found[:-1])
-            if pattern.startswith("%m"):  # nobody who writes dots puts the month first
-                usable &= ~days.str.contains(".", regex=False).to_numpy()
-            dates = pd.to_datetime(plain[usable], format=pattern, errors="coerce")
-            found[:-1][usable] = dates.to_numpy("datetime64[us]")
-        readings[order] = found[codes] + clock
+    for order, patterns in _ORDERS.items():
+        # Nobody who writes dots puts the month first.
+        usable = unsettled.mask(days.str.contains(".", regex=False) & (order == "mdy"))
+        found = np.fmax(certain, _parse_days(usable, patterns))
+        readings[order] = np.append(found, _NO_DATE)[codes] + clock
     return readings
+
+
+def _parse_days(days: pd.Series, patterns: list[str]) -> np.ndarray:
+    found = np.full(len(days), _NO_DATE)
+    for pattern in patterns:
+        unread = np.isnat(found) & days.notna().to_numpy()
+        if unread.any():
+            dates = pd.to_datetime(days[unread], format=pattern, errors="coerce")
+            found[unread] = dates.to_numpy("datetime64[us]")
+    return found
 
 
 def _since_midnight(parts: pd.DataFrame) -> np.ndarray:
@@ -104,3 +114,6 @@ def _since_midnight(parts: pd.DataFrame) -> np.ndarray:
     offset = _hours(zone.str.replace(r"^.(\d\d):?(\d*)$", r"\1:0\2", regex=True))
     hours -= np.nan_to_num(offset) * np.where(zone.str.startswith("-"), -1, 1)
     return np.round(hours * 3.6e9).astype("timedelta64[us]")
+
+
+READINGS = {"number": number_readings, "date": date_readings}
