@@ -23,9 +23,9 @@ def test_distance_is_in_logarithms_and_prefers_a_smaller_c():
     assert nearest([{"C": 4}, {"C": 1}], C=2) == 1
 
 
-def test_epsilon_counts_for_less_than_c_or_gamma():
+def test_a_step_in_c_counts_for_less_than_one_in_gamma_or_epsilon():
     target = {"C": 2, "gamma": 2, "epsilon": 2}
-    assert nearest([{**target, name: 1} for name in target], **target) == 2
+    assert nearest([{**target, name: 1} for name in target], **target) == 0
 
 
 @pytest.mark.parametrize(
