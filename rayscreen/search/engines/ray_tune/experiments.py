@@ -67,7 +67,7 @@ def _worker_config(search: str, worker: Share) -> dict[str, Any]:
         "cpus": worker.cpus,
         "memory": worker.memory,
         "driver_node": ray.get_runtime_context().get_node_id(),
-        "log_to_stdout": session_is_ours(),
+        "log_to_stderr": session_is_ours(),
     }
 
 

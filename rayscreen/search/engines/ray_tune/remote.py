@@ -15,7 +15,8 @@ from typing import Any
 import ray
 from ray import tune
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 1.0  # Each report costs the driver time, and a stop waits for the next.
+_RACE_POLL_SECONDS = 0.25
 
 
 class SolutionOwner:
@@ -73,7 +74,7 @@ class SearchWorker(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        if wait([self._job], _POLL_SECONDS).not_done:
+        if wait([self._job], _RACE_POLL_SECONDS if self._news else _POLL_SECONDS).not_done:
             return dict(self._news)
         error = self._job.exception()
         if error is None:

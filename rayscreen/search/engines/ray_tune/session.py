@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rayscreen.deploy.threads import available_cores
 from rayscreen.errors import RayscreenError
-from rayscreen.search.cores import available_cores
 from rayscreen.search.engines.ray_tune import settings
 
 Announce = Callable[[str], None]

@@ -12,8 +12,8 @@ from typing import Any
 import ray
 from filelock import FileLock
 
+from rayscreen.deploy.threads import blas_threads
 from rayscreen.models.warmup import compile_solver
-from rayscreen.search.cores import blas_threads
 from rayscreen.search.records import Batch, Params, Solutions, TrialResult
 from rayscreen.search.trial import TrialRunner
 
@@ -28,9 +28,10 @@ class Worker:
         node = ray.get_runtime_context().get_node_id()
         name = f"{platform.node()}:{node[:8]}:{os.getpid()}"
         self._runner = TrialRunner(self._objective, name)
-        # A user's own session may copy workers' output to the terminal, but not other log files.
+        # The dashboard opens an actor's stderr first. But a user's own session may copy that to
+        # the terminal, so there the lines get their own file.
         own_file = session / "logs" / f"{self._search}-{os.getpid()}.log"
-        self._log = sys.stdout if config["log_to_stdout"] else own_file.open("a", encoding="utf-8")
+        self._log = sys.stderr if config["log_to_stderr"] else own_file.open("a", encoding="utf-8")
         if node != config["driver_node"]:
             _compile_once_per_node(code, self._say)
         compile_solver(self._say)

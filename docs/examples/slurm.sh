@@ -1,0 +1,30 @@
+#!/bin/bash
+# UNTESTED: this file has not been run under SLURM. Treat it as a starting point.
+#
+#   ray get-auth-token --generate       once; the nodes read it from the shared home folder
+#   sbatch slurm.sh data.csv runs/first
+#
+# Submitting it again goes on where the last job stopped.
+#SBATCH --job-name=rayscreen
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=16
+#SBATCH --mem=32G
+#SBATCH --time=02:00:00
+set -euo pipefail
+
+export RAY_AUTH_MODE=token
+export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/
+
+# Ray would otherwise count the whole machine. A third of the memory is left for its own use.
+limits=(--num-cpus="$SLURM_CPUS_PER_TASK" --memory=$((SLURM_MEM_PER_NODE * 2 ** 20 * 2 / 3))
+        --object-store-memory=$((2 ** 31)))
+head=$(hostname)
+
+ray start --head --port=6379 "${limits[@]}"
+others=$((SLURM_JOB_NUM_NODES - 1))
+srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" \
+    ray start --address="$head:6379" "${limits[@]}" --block &
+
+# Nodes get work as they join, so there is no need to wait for them.
+rayscreen tune "$1" --address "$head:6379" --trials 2000 --time-budget 110m --out "$2" --resume
