@@ -94,6 +94,14 @@ class Objective:
         implied = {} if self.implied is None else self.implied(params)
         return self._resolver.resolve({**implied, **params})
 
+    def settable(self, params: Params) -> Params:
+        """Bare names, as a YAML space has them, in the form that `estimator.set_params` takes."""
+        prefix = wrappers.parameter_prefix(self.estimator)
+        settable = {prefix + name: value for name, value in params.items()}
+        if prefix and (family := settable.pop(prefix + "model", None)):
+            settable[prefix.removesuffix("__")] = self.resolve({"model": family}).model
+        return settable
+
     def assemble(self, setup: Setup) -> Any:
         """A new, unfitted estimator."""
         if wrappers.inner(self.estimator) is None:

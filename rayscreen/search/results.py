@@ -2,12 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rayscreen.qp.problem import Array
 from rayscreen.search.records import TrialResult
+from rayscreen.search.space import Space
+
+
+def grid_rows(trials: tuple[TrialResult, ...], space: Space) -> tuple[TrialResult, ...]:
+    """A row for every cell of a finished grid: one that is listed twice was solved only once."""
+    grids = [branch.grid for branch in space.branches]
+    if sum(grid.size for grid in grids) == len(trials):
+        return trials
+    solved, rows = {space.key(trial.params): trial for trial in trials}, []
+    for params in (grid.at(index) for grid in grids for index in range(grid.size)):
+        if (trial := solved.get(space.key(params))) is None:
+            return trials
+        rows.append(replace(trial, params=params))
+    return tuple(rows)
 
 
 def cv_results(

@@ -1,11 +1,13 @@
 """SearchCV: GridSearchCV's interface on our solver, samplers and engines."""
 
 import math
+import os
 import signal
 import sys
 import time
 import warnings
 from collections import Counter
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Self
 
@@ -24,7 +26,7 @@ from rayscreen.search import wrappers
 from rayscreen.search.engines.ray_tune.session import ray_is_running
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Params, Progress, SearchOutcome, SearchSettings
-from rayscreen.search.results import cv_results
+from rayscreen.search.results import cv_results, grid_rows
 from rayscreen.search.run import run_search
 from rayscreen.search.scoring import SINGLE
 from rayscreen.search.space import Space, make_space
@@ -104,7 +106,7 @@ class SearchCV(GridSearchCV):
         space = self._space(objective)
         on_progress = _Printer(objective, self.verbose) if self.verbose else None
         outcome = run_search(objective, space, settings, on_progress, _announce, (signal.SIGINT,))
-        self._keep_results(objective, outcome)
+        self._keep_results(objective, space, outcome)
         if outcome.stopped_by == "interrupt":
             # The results stay on the object, but a loop around the search must stop as well.
             raise KeyboardInterrupt
@@ -115,7 +117,8 @@ class SearchCV(GridSearchCV):
     def to_study(self, storage: Any = None, name: str = "rayscreen") -> "Study":
         """The trials as an Optuna study, for its plots and its dashboard."""
         check_is_fitted(self)
-        return to_study(self.trials_, storage=storage, name=name)
+        distinct = {trial.number: trial for trial in self.trials_}
+        return to_study(distinct.values(), storage=storage, name=name)
 
     def _check_arguments(self) -> None:
         for names in (("space", "param_grid", "param_distributions"), ("n_trials", "n_iter")):
@@ -172,15 +175,14 @@ class SearchCV(GridSearchCV):
     def _space(self, objective: Objective) -> Space:
         specs = (self.space, self.param_grid, self.param_distributions)
         spec = next((spec for spec in specs if spec is not None), None)
-        models = None
-        if spec is None or not isinstance(spec, dict | list | tuple | Space):
-            family = type(from_sklearn(wrappers.unwrap(self.estimator)[1]))
-            own = next(name for name, model in MODELS.items() if issubclass(family, model))
-            named = () if spec is None else make_space(spec, n_features=1).models
-            # A file that compares families keeps them all; any other is for the estimator's.
-            models = None if len(named) > 1 else [own]
-        n_features = 1 if isinstance(spec, dict | list | tuple) else objective.n_model_features()
-        return make_space(spec, n_features=n_features, models=models)
+        if not isinstance(spec, str | os.PathLike | None):
+            return make_space(spec, n_features=1)
+        final = from_sklearn(wrappers.unwrap(self.estimator)[1])
+        own = next(name for name, model in MODELS.items() if isinstance(final, model))
+        named = () if spec is None else make_space(spec, n_features=1).models
+        # A file that compares families keeps them all; any other is for the estimator's.
+        models = None if len(named) > 1 else [own]
+        return make_space(spec, n_features=objective.n_model_features(), models=models)
 
     def _settings(self) -> SearchSettings:
         engine = self.engine
@@ -210,16 +212,19 @@ class SearchCV(GridSearchCV):
             resume=bool(self.resume),
         )
 
-    def _keep_results(self, objective: Objective, outcome: SearchOutcome) -> None:
+    def _keep_results(self, objective: Objective, space: Space, outcome: SearchOutcome) -> None:
         names, scorers = list(outcome.best.means), objective.scoring.scorers
         self.multimetric_ = objective.scoring.several or names != [SINGLE]
         self.scorer_ = scorers if objective.scoring.several else scorers[SINGLE]
         self.n_splits_ = len(objective.folds)
         self.trials_, self.stopped_by_ = outcome.results, outcome.stopped_by
+        if outcome.sampler == "grid":
+            self.trials_ = grid_rows(outcome.results, space)
+        rows = list(self.trials_)
+        if space.named:
+            rows = [replace(row, params=objective.settable(row.params)) for row in rows]
         error_score = math.nan if isinstance(self.error_score, str) else self.error_score
-        self.cv_results_ = cv_results(
-            outcome.results, self.n_splits_, error_score, objective.train_scores
-        )
+        self.cv_results_ = cv_results(rows, self.n_splits_, error_score, objective.train_scores)
         _warn_of_faults(outcome)
         if self.multimetric_:
             self._check_refit_name(names)
@@ -230,7 +235,7 @@ class SearchCV(GridSearchCV):
             self.best_score_ = outcome.best.score
         else:
             return
-        self.best_params_ = self.trials_[self.best_index_].params
+        self.best_params_ = rows[self.best_index_].params
 
     def _checked_index(self, index: Any) -> int:
         if not isinstance(index, Integral):
@@ -242,8 +247,8 @@ class SearchCV(GridSearchCV):
         return int(index)
 
     def _refit(self, objective: Objective, workers: int | None) -> None:
-        began = time.perf_counter()
-        self.best_estimator_ = objective.refit(self.best_params_, workers=workers)
+        began, params = time.perf_counter(), self.trials_[self.best_index_].params
+        self.best_estimator_ = objective.refit(params, workers=workers)
         self.refit_time_ = time.perf_counter() - began
         if hasattr(self.best_estimator_, "feature_names_in_"):
             self.feature_names_in_ = self.best_estimator_.feature_names_in_

@@ -279,7 +279,22 @@ def test_a_packaged_space_in_a_pipeline(final, space):
     search = SearchCV(scaled(final), space, "random", 4, cv=2, random_state=0).fit(X, y)
     winner = search.best_estimator_[-1]
     assert type(winner).__name__ == type(final).__name__
-    assert search.best_params_["C"] == winner.C
+    again = clone(search.estimator).set_params(**search.best_params_).fit(X, y)
+    np.testing.assert_allclose(again.predict(X), search.predict(X), atol=1e-3)
+
+
+def test_the_winner_among_a_files_families_can_be_set_on_the_estimator(tmp_path):
+    (tmp_path / "two.yaml").write_text("- {model: svr, C: 1e-3}\n- {model: twsvr, ridge: 0.1}")
+    estimator = TransformedTargetRegressor(scaled())
+    search = SearchCV(estimator, tmp_path / "two.yaml", cv=2).fit(X, y)
+    assert search.best_params_ == search.cv_results_["params"][1]
+    again = estimator.set_params(**search.best_params_).fit(X, y)
+    np.testing.assert_allclose(again.predict(X), search.predict(X), atol=1e-6)
+
+
+def test_a_candidate_that_is_listed_twice_has_two_rows_and_one_trial():
+    search = agree(svr(), [{"C": [0.3, 3]}, {"C": [3, 1]}])
+    assert [trial.number for trial in search.trials_] == [0, 1, 1, 2]
 
 
 def test_families_are_ranked_together():

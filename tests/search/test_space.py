@@ -15,6 +15,7 @@ from rayscreen.errors import RayscreenError
 from rayscreen.models.registry import MODELS
 from rayscreen.search.samplers import SAMPLERS, make_sampler
 from rayscreen.search.space import Range, make_space, packaged_spaces
+from rayscreen.search.space.identity import describe_value
 
 
 @pytest.fixture
@@ -236,3 +237,7 @@ def test_edges(read):
     assert edges(100, 1) == edges(100, 0) == []
     assert edges(1.1, 2) == [("C", "lowest"), ("epsilon", "highest")]
     assert edges(9000, 1) == [("C", "highest")]
+
+
+def test_an_estimator_is_described_without_its_defaults():
+    assert describe_value(MODELS["svr"](C=2, tol=1e-3)) == "SVR({'C': 2})"

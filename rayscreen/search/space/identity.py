@@ -1,6 +1,7 @@
 """Descriptions of parameter values that are the same in every process."""
 
 import functools
+import inspect
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -41,5 +42,15 @@ def _spell(value: Any) -> str:
         return str(value.__qualname__)
     if hasattr(value, "get_params"):
         # An estimator's repr is shortened when long, and depends on scikit-learn's settings.
-        return f"{type(value).__name__}({_spell(value.get_params(deep=False))})"
+        return f"{type(value).__name__}({_spell(_changed_params(value))})"
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def _changed_params(estimator: Any) -> dict[str, Any]:
+    """Without the defaults, so that a release that adds a parameter can resume older runs."""
+    declared = inspect.signature(type(estimator)).parameters
+    return {
+        name: value
+        for name, value in estimator.get_params(deep=False).items()
+        if name not in declared or _spell(value) != _spell(declared[name].default)
+    }
