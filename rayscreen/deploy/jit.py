@@ -35,20 +35,22 @@ def brief(function: Callable[..., Any]) -> Any:
 
 def part(function: Callable[..., Any]) -> Any:
     """What only compiled code may call."""
-    return numba.njit(function, no_cpython_wrapper=True, **_FLAGS)
+    return numba.njit(function, **(_FLAGS | {"no_cpython_wrapper": True}))
 
 
 _SAME_SIZE = {types.float32: types.int32, types.int32: types.float32, types.int64: types.float64}
 
 
-@intrinsic
-def reinterpret(_: Any, value: Any) -> Any:
+def _reinterpret(_: Any, value: Any) -> Any:
     """The same bits as another type: a float32 as an int32, or an integer as a float."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
 
     return _SAME_SIZE[value](value), generate
+
+
+reinterpret: Any = intrinsic(_reinterpret)
 
 
 def half_power(t: Any) -> Any:

@@ -68,16 +68,29 @@ class KernelColumns:
             return np.exp(-kernel.gamma * _manhattan(A, self.points))
         if self.centre is not None:
             A = dense(A) - self.centre
-        dots = dense(A @ self.points.T)
+        # In place from here on: a fresh array costs more than the arithmetic.
+        dots = dense(A @ self.points.T).astype(np.float64, copy=False)
         if kernel.name == "linear":
             return dots
         if kernel.name == "poly":
+            dots *= kernel.gamma
+            dots += kernel.coef0
             with np.errstate(over="ignore"):
-                return _power(kernel.gamma * dots + kernel.coef0, kernel.degree)
-        norms = squared_norms(A)[:, None] + self.norms
+                return _power(dots, kernel.degree)
+        own = squared_norms(A)[:, None]
         if kernel.name == "rbf":
-            return np.exp(-kernel.gamma * np.maximum(norms - 2 * dots, 0))
-        return np.divide(dots, norms - dots, out=np.ones_like(dots), where=norms > 0)
+            dots *= -2
+            dots += own
+            dots += self.norms
+            # A distance below its own rounding error is that of a point from itself.
+            dots *= dots > 2e-14 * own
+            dots *= -kernel.gamma
+            return np.exp(dots, out=dots)
+        # Two rows of zeros are alike, so 0/0 is to be 1.
+        dots[np.ix_(own[:, 0] == 0, self.norms == 0)] = 1
+        union = np.where(own == 0, 2.0, own) - dots
+        union += self.norms
+        return np.divide(dots, union, out=dots)
 
     def _called(self, function: Callable[[Points, Points], Any], A: Points) -> Array:
         values = dense(function(A, self.points)).astype(np.float64)
@@ -90,11 +103,12 @@ class KernelColumns:
 
 
 def _power(base: Array, degree: int) -> Array:
-    """By squaring: `**` calls pow() for each entry, which is some thirty times slower."""
+    """By squaring, which overwrites `base`. `**` is some thirty times slower."""
     if degree < 2:
         return base if degree else np.ones_like(base)
-    half = _power(base * base, degree // 2)
-    return half * base if degree % 2 else half
+    if degree % 2 == 0:
+        return _power(np.square(base, out=base), degree // 2)
+    return np.multiply(base, _power(np.square(base), degree // 2), out=base)
 
 
 def _manhattan(A: Points, B: Points) -> Array:

@@ -11,7 +11,7 @@ from rayscreen.deploy.kernel import Array, Kernel, KernelColumns, Points
 # Kernel entries above which compiled code pays: at once if it is loaded, else for its import.
 _WORTH_CALLING = 20_000
 _WORTH_LOADING = 30_000_000
-_TILE_ENTRIES = 1 << 17
+_TILE_ENTRIES = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Expansion:
             from rayscreen.deploy.tiles import expand
 
             return expand(self.kernel, self.vectors, self.weights, X) + self.intercepts
-        step = max(64, _TILE_ENTRIES // n_vectors)
+        step = max(16, X.shape[1] // 2, _TILE_ENTRIES // n_vectors)
         if n_rows <= step:
             return self._columns.rows(X) @ self.weights + self.intercepts
         tiles = (self._columns.rows(X[i : i + step]) for i in range(0, n_rows, step))

@@ -72,9 +72,10 @@ def _dots_to_rbf(dots: Array, row_norms: Array, column_norms: Array, first: int)
     zero = dots.dtype.type(0)
     for i in range(len(dots)):
         row, norm, others = dots[i, first:], row_norms[i], column_norms[first:]
+        noise = dots.dtype.type(2e-14) * norm
         for j in range(len(row)):
             distance = norm + others[j] - (row[j] + row[j])
-            row[j] = half_power(distance if distance > zero else zero)
+            row[j] = half_power(distance if distance > noise else zero)
 
 
 @compiled

@@ -4,7 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
@@ -35,6 +35,8 @@ class ScreenedEstimator(BaseEstimator, ABC):
     solver: str
     max_iter: int
     machine_: Machine
+    # Whether a fit factorises the kernel matrix, which then serves every C.
+    factorises: ClassVar[bool] = False
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on rows `X` and targets `y`. A weight multiplies its row's C."""
@@ -42,7 +44,10 @@ class ScreenedEstimator(BaseEstimator, ABC):
         data = self.prepare(X, y, sample_weight)
         megabytes = getattr(self, "cache_size", None)
         workspace = Workspace(DEFAULT_BUDGET if megabytes is None else int(megabytes * 2**20))
-        with nullcontext(1) if self._is_factorised() else own_threads() as threads:
+        # Only a large factorisation, or many features on the linear path, keeps BLAS's threads busy.
+        rows, features = data.X.shape
+        large = features > 500 if self.kernel == "linear" else self.factorises and rows > 1500
+        with nullcontext(1) if large else own_threads() as threads:
             fit = self.train(data, TrainContext(threads=threads, workspace=workspace))
         if getattr(self, "verbose", False):
             for solution in fit.solutions:
@@ -78,7 +83,7 @@ class ScreenedEstimator(BaseEstimator, ABC):
     def adopt(self, data: TrainingSet, fit: Fit) -> Self:
         """Become fitted with the result of `train`."""
         self.machine_, self.n_features_in_ = fit.machine, data.n_features
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if data.feature_names is not None:
             self.feature_names_in_ = data.feature_names
         if is_classifier(self):
@@ -101,10 +106,6 @@ class ScreenedEstimator(BaseEstimator, ABC):
         if self.kernel == "linear":
             return vectors
         return vectors + min(8 * n_rows**2, DEFAULT_BUDGET) + 16 * min(n_rows, 4096) ** 2
-
-    def _is_factorised(self) -> bool:
-        """Whether a fit's time goes into large BLAS calls, which use the cores by themselves."""
-        return self.kernel == "linear" or hasattr(self, "ridge")
 
     def _kernel(self, data: TrainingSet) -> Kernel:
         """The kernel with a number for gamma, and none of the parameters that it ignores."""

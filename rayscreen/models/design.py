@@ -57,6 +57,6 @@ def expansion(
     intercepts = np.array([solution.b for solution in solutions])
     if kernel.name == "linear":
         return Expansion(kernel, None, np.array([each.w for each in solutions]).T, intercepts)
-    support = (duals[:, 0] if len(solutions) == 1 else duals.any(axis=1)).nonzero()[0]
+    support = np.flatnonzero(duals if len(solutions) == 1 else duals.any(axis=1))
     vectors = data.rows[support] if kernel.name == "precomputed" else data.X[support]
     return Expansion(kernel, vectors, duals[support], intercepts)

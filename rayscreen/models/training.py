@@ -62,8 +62,13 @@ class TrainingSet:
 
     @cached_property
     def variance(self) -> float:
-        """Of all entries of X, as gamma="scale" defines it; weights count as repeated rows."""
-        share = self.weights / (self.weights.sum() * self.X.shape[1])
+        """Of all entries of X, as gamma="scale" defines it.
+
+        scikit-learn's SVR ignores the weights here, yet its checks want whole-number weights to
+        equal repeated rows. So those count, and others do not.
+        """
+        counts = np.ones(len(self.y)) if (self.weights % 1).any() else self.weights
+        share = counts / (counts.sum() * self.X.shape[1])
         mean = float((share @ self.X).sum())
         if is_sparse(self.X):
             return max(float((share @ self.X.multiply(self.X)).sum()) - mean**2, 0.0)

@@ -117,7 +117,7 @@ class StoredGram(MatrixGram):
     def __init__(self, matrix: Array, buffers: Buffers | None = None) -> None:
         diagonal = matrix.diagonal().astype(np.float64)
         super().__init__(diagonal, matrix.shape[1], matrix.dtype, buffers)
-        self.matrix = np.require(matrix, requirements="CW")
+        self.matrix = np.require(matrix, requirements=["C", "W"])
 
     def working_block(self, rows: Array) -> Array:
         if len(rows) == self.size and (rows[1:] > rows[:-1]).all():
@@ -152,13 +152,15 @@ class Sample:
     def diagonal(self, kernel: Kernel) -> Array:
         if kernel.name in UNIT_DIAGONAL:
             return np.ones(self.size)
+        if kernel.name == "precomputed":
+            return self.points.diagonal()
         known, diagonal = self._last_diagonal
         if known == kernel:
             return diagonal
         parts = []
         for start in range(0, self.size, 64):
             rows = np.arange(start, min(start + 64, self.size))
-            parts.append(kernel.matrix(self.points[rows], self.columns(kernel, rows)).diagonal())
+            parts.append(kernel.matrix(self.points[rows], self.points[rows]).diagonal())
         diagonal = np.concatenate(parts)
         self._last_diagonal = kernel, diagonal
         return diagonal
@@ -241,7 +243,9 @@ def kernel_gram(
     """The kernel matrix of `sample`, kept in the way that suits its size."""
     size, columns = sample.size, sample.points.shape[0]
     if kernel.name == "precomputed":
-        return StoredGram(np.ascontiguousarray(sample.points.T, dtype), buffers)
+        matrix = buffers.take("rows", (size, columns), dtype)
+        matrix[:, :size], matrix[:, size:] = sample.points[:size], sample.points[size:].T
+        return StoredGram(matrix, buffers)
     # Nearly every row of a costly kernel gets used, and symmetry halves the cost of them all.
     limit = _SMALL if is_direct(kernel, sample.points) else max(_SMALL, buffers.budget)
     if size * columns * np.dtype(dtype).itemsize > limit:

@@ -22,7 +22,7 @@ _OVERSHOOT = 1.3
 
 
 @part
-def _tagged(score: float, index: int) -> np.int32:
+def _tagged(score: float, index: int) -> Any:
     return np.int32((reinterpret(np.float32(score)) & ~_INDEX) | index)
 
 
@@ -129,7 +129,7 @@ def single_steps(
     r, rise, fall, edge = _rates(Q, residual, a, lo, hi, epsilon, tol)
     i, moved = 0, real(0)
     for step in range(limit):
-        best = np.int32(0)
+        best: Any = np.int32(0)
         for k in range(m):
             value = r[k] - moved * Q[i, k]
             r[k] = value

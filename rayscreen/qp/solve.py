@@ -72,7 +72,8 @@ def polished(problem: Problem, options: Options, solution: Solution) -> Solution
     tol = 1e-11 * float(np.abs(problem.p).max())
     if not (solution.converged and options.max_iter < 0 and 0 < tol < options.tol):
         return solution
-    exact = solve(problem, replace(options, tol=tol, max_iter=5000), solution.as_start())
+    limit = 50 if isinstance(problem.gram, FactorGram) else 5000  # Newton steps, or pair steps
+    exact = solve(problem, replace(options, tol=tol, max_iter=limit), solution.as_start())
     if not exact.converged:
         return solution
     steps = solution.iterations + exact.iterations

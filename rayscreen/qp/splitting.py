@@ -5,14 +5,10 @@ with ε‖a‖₁, a clip. With ρ near (typical residual) / (typical |aᵢ|), a
 nearly every sample's state whatever C is, and pair steps then finish quickly.
 """
 
-import ctypes
-from functools import cache
-from typing import Any
-
 import numpy as np
-from numba.extending import get_cython_function_address
 
 from rayscreen.deploy.jit import brief, compiled, part
+from rayscreen.qp.lapack import cholesky
 from rayscreen.qp.optimality import clip
 from rayscreen.qp.problem import Array
 
@@ -20,21 +16,10 @@ _PENALTY = 0.6
 _RELAXATION = 1.7
 
 
-@cache
-def _potrf(dtype: np.dtype) -> Any:
-    """LAPACK's Cholesky factorisation through ctypes, which releases the GIL."""
-    name = "spotrf" if dtype == np.float32 else "dpotrf"
-    address = get_cython_function_address("scipy.linalg.cython_lapack", name)
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(address)
-
-
 def factorise(Q: Array, penalty: Array, out: Array) -> bool:
     """Write U with UᵀU = Q + diag(penalty) into the upper triangle of `out`, if there is one."""
     _shifted_upper(Q, penalty, out)
-    size, failed = ctypes.c_int(len(Q)), ctypes.c_int()
-    rows = ctypes.byref(size)
-    _potrf(Q.dtype)(b"L", rows, out.ctypes.data, rows, ctypes.byref(failed))
-    return not failed.value
+    return cholesky(out)
 
 
 @compiled

@@ -36,7 +36,7 @@ class Entry:
     def is_attached_to(self, other: "Entry") -> bool:
         """Whether they share a factorisation, which costs more than all the solves that use it."""
         model = self.setup.model
-        factorised = hasattr(model, "ridge") and model.kernel != "linear"
+        factorised = model.factorises and model.kernel != "linear"
         return factorised and self.fault is None and self.kernel == other.kernel
 
 

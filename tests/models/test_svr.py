@@ -19,8 +19,8 @@ NEW = points(1, 40)[0]
 def test_gives_libsvms_model(kernel, C):
     params = {"kernel": kernel, "C": C, "coef0": 0.5, "tol": 1e-7}
     weights = np.random.default_rng(0).uniform(0.5, 2, len(y))
-    ours = SVR(gamma=0.2, **params).fit(X, y, weights)
-    theirs = sklearn.svm.SVR(gamma=0.2, **params).fit(X, y, weights)
+    ours = SVR(**params).fit(X, y, weights)
+    theirs = sklearn.svm.SVR(**params).fit(X, y, weights)
     np.testing.assert_allclose(ours.predict(NEW), theirs.predict(NEW), atol=1e-3)
     np.testing.assert_array_equal(ours.support_, theirs.support_)
     np.testing.assert_allclose(ours.dual_coef_, theirs.dual_coef_, atol=0.02 * C)
