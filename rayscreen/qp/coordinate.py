@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from rayscreen.deploy.jit import compiled, part
-from rayscreen.qp.optimality import fall_offset, rise_offset
+from rayscreen.qp.optimality import clip, fall_offset, rise_offset
 from rayscreen.qp.problem import Array
 from rayscreen.qp.progress import Progress
 from rayscreen.qp.systems import LARGEST_SYSTEM
@@ -19,9 +19,10 @@ from rayscreen.qp.systems import LARGEST_SYSTEM
 # A burst starts with every variable, so it also undoes the last burst's shrinking.
 SWEEPS_PER_BURST = 10
 MAX_BURSTS = 300
+_ENTRIES_FOR_A_VISIT = 30  # what it costs to visit a row, even an empty one
 
 
-def descend(progress: Progress) -> None:
+def coordinate_descent(progress: Progress) -> None:
     """Run bursts of passes until `progress` is finished or Newton steps would be cheaper."""
     Z, problem = progress.Z, progress.problem
     diagonal = problem.gram.diagonal
@@ -47,8 +48,8 @@ def descend(progress: Progress) -> None:
 
 def _affordable_bursts(Z: Any) -> int:
     """About as many bursts as cost one solve by Newton steps."""
-    order = min(*Z.shape, LARGEST_SYSTEM)
-    return min(MAX_BURSTS, math.ceil(3 + order**3 / (10 * max(Z.size, 1))))
+    order, sweep = min(*Z.shape, LARGEST_SYSTEM), Z.size + _ENTRIES_FOR_A_VISIT * Z.shape[0]
+    return min(MAX_BURSTS, math.ceil(3 + order**3 / (SWEEPS_PER_BURST * sweep)))
 
 
 def _compressed_rows(Z: Any) -> tuple[Array, Array, Array]:
@@ -94,7 +95,7 @@ def _burst(
                 worst = max(worst, violation)
                 curvature = max(diagonal[i] + penalty, 1e-300)
                 pull = a[i] * curvature + r
-                new = min(max((pull - min(max(pull, -epsilon), epsilon)) / curvature, lo[i]), hi[i])
+                new = clip((pull - clip(pull, -epsilon, epsilon)) / curvature, lo[i], hi[i])
                 _add(row, where, new - a[i], w)
                 excess += new - a[i]
                 a[i] = new

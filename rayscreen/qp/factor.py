@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from rayscreen.qp.coordinate import descend
+from rayscreen.deploy.kernel import dense
+from rayscreen.qp.coordinate import coordinate_descent
 from rayscreen.qp.newton import newton
 from rayscreen.qp.problem import Array, Options, Problem
 from rayscreen.qp.progress import Progress, primal_weights
@@ -21,7 +22,7 @@ class FactorGram:
             self.Z.sum_duplicates()
             self.diagonal: Array = self.Z.multiply(self.Z).sum(axis=1)
         else:
-            self.Z = np.require(Z.toarray() if sparse.issparse(Z) else Z, np.float64, ["C", "W"])
+            self.Z = np.require(dense(Z), np.float64, ["C", "W"])
             self.diagonal = np.einsum("ij,ij->i", self.Z, self.Z)
         self.roundoff = ROUNDING
 
@@ -37,8 +38,7 @@ class FactorGram:
 
     def block(self, rows: Array) -> Array:
         part = self.Z[rows]
-        product = part @ part.T
-        return product.toarray() if sparse.issparse(product) else product
+        return dense(part @ part.T)
 
     def restrict(self, rows: Array) -> "FactorGram":
         return FactorGram(self.Z[rows])
@@ -54,7 +54,7 @@ def solve_factored(problem: Problem, a: Array, options: Options) -> tuple[Array,
     Z = problem.gram.Z
     progress = Progress(Z, problem, a, options)
     if Z.shape[1] > FEW_COLUMNS:
-        descend(progress)
+        coordinate_descent(progress)
     if not progress.finished:
         newton(progress)
     return progress.best, progress.iterations

@@ -1,8 +1,11 @@
 """Problem (1) handed to cvxopt."""
 
+from typing import Any
+
 import cvxopt
 import numpy as np
 
+from rayscreen.errors import RayscreenError
 from rayscreen.qp.problem import Array, Options, Problem
 
 _MAX_STEPS = 100
@@ -24,25 +27,38 @@ def solve_with_cvxopt(problem: Problem, total: float, options: Options) -> tuple
     linear = (problem.epsilon * np.abs(bound) - problem.p[owner] * bound) / unit
     box = cvxopt.spmatrix([-1.0] * size + [1.0] * size, range(2 * size), [*range(size)] * 2)
     limits = cvxopt.matrix(np.repeat([0.0, 1.0], size))
-    equality = (cvxopt.matrix(bound[None] / unit), cvxopt.matrix(total / unit))
-    accuracy = min(options.tol, 1e-3) ** 2 * 1e-3
-    answer = cvxopt.solvers.qp(
-        cvxopt.matrix(quadratic),
-        cvxopt.matrix(linear),
-        box,
-        limits,
-        *(equality if problem.equality else ()),
-        options={
-            "show_progress": False,
-            "maxiters": min(_MAX_STEPS, options.max_iter),
-            "abstol": accuracy,
-            "reltol": 1e-15,
-            "feastol": 1e-9,
-        },
-    )
+    equality = [cvxopt.matrix(bound[None] / unit), cvxopt.matrix(total / unit)]
+    terms = [cvxopt.matrix(quadratic), cvxopt.matrix(linear), box, limits]
+    answer, steps = _interior_steps(terms + (equality if problem.equality else []), options)
     share = np.asarray(answer["x"]).ravel().clip(0, 1)
     # An interior point only nears its bounds; those whose multiplier is the larger are active.
     at_zero, at_bound = (np.asarray(answer["z"]) > np.asarray(answer["s"])).reshape(2, size)
     share = np.where(at_zero, 0.0, np.where(at_bound, 1.0, share))
     solution = np.bincount(owner, share * bound, len(problem.p))
-    return solution, answer["iterations"]
+    return solution, steps
+
+
+def _interior_steps(terms: list[Any], options: Options) -> tuple[dict[str, Any], int]:
+    """cvxopt's answer and its steps, taken one to a call, as a call cannot be interrupted."""
+    settings = {
+        "show_progress": False,
+        "maxiters": 1,
+        "abstol": min(options.tol, 1e-3) ** 2 * 1e-3,
+        "reltol": 1e-15,
+        "feastol": 1e-9,
+    }
+    answer, steps = None, 0
+    while steps < min(_MAX_STEPS, options.max_iter):
+        try:
+            answer = cvxopt.solvers.qp(*terms, initvals=answer, options=settings)
+        except ValueError:
+            # Its system is singular: near the optimum from rounding, at the start from Q itself.
+            break
+        steps += 1
+        if answer["status"] == "optimal" or options.expired():
+            break
+    if answer is None:
+        raise RayscreenError(
+            "solver='cvxopt' needs a positive semidefinite kernel matrix: use solver='auto'"
+        )
+    return answer, steps

@@ -22,8 +22,8 @@ def newton(progress: Progress) -> None:
     problem = progress.problem
     state = _Round(progress)
     width = float((problem.hi - problem.lo)[problem.hi > problem.lo].mean())
-    # At first, a residual as large as the violation moves a variable across its box.
-    sigma = 4 * width / progress.violation
+    # At first, a residual of a few per cent of the violation moves a variable across its box.
+    sigma = 24 * width / progress.violation
     if progress.Z.shape[1] > FEW_COLUMNS:
         # Most variables may end far inside a wide box, and a large σ would free them one by one.
         sigma = min(sigma, 30 / (problem.gram.diagonal.mean() or 1.0))
@@ -74,7 +74,8 @@ class _Round:
             progress.iterations += 1
             last = np.inf if crossed else error
             missing = progress.missing(self.a) if problem.equality else None
-            dw, db = newton_step(Z[np.flatnonzero(pieces & 1)], sigma, gradient, missing)
+            free = np.flatnonzero((pieces & 1).view(np.bool_))
+            dw, db = newton_step(Z[free], sigma, gradient, missing)
             slope = gradient @ dw + (missing or 0.0) * db
             if not slope < 0:
                 return slope == 0

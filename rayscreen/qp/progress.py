@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rayscreen.deploy.kernel import is_sparse
-from rayscreen.qp.optimality import check
+from rayscreen.qp.optimality import check, is_free, make_feasible
 from rayscreen.qp.problem import Array, Options, Problem
 from rayscreen.qp.systems import ROUNDING, newton_step
 
@@ -21,7 +21,7 @@ def primal_weights(Z: Any, problem: Problem, a: Array, tol: float) -> Array:
     w, diagonal = a @ Z, problem.gram.diagonal
     if ROUNDING * (np.abs(a) @ np.sqrt(diagonal)) * math.sqrt(diagonal.max()) < tol / 8:
         return w
-    free = np.flatnonzero(_is_free(problem, a))
+    free = np.flatnonzero(is_free.py_func(a, problem.lo, problem.hi, problem.epsilon))
     if len(free) == 0:
         return w
     error = 4 * ROUNDING * (np.abs(a) @ abs(Z))
@@ -35,10 +35,6 @@ def primal_weights(Z: Any, problem: Problem, a: Array, tol: float) -> Array:
         gradient = shares - sigma * (misfit @ scaled)
         shares += newton_step(scaled.copy(), sigma, gradient, 0.0 if problem.equality else None)[0]
     return w + shares.clip(-1, 1) * error
-
-
-def _is_free(problem: Problem, a: Array) -> Array:
-    return (problem.lo < a) & (a < problem.hi) & (a != 0)
 
 
 class Progress:
@@ -73,7 +69,8 @@ class Progress:
 
     def offer(self, a: Array) -> float:
         """Keep a feasible copy of `a` if it is the best so far, and return its violation."""
-        a = self._balanced(a) if self.problem.equality else a.copy()
+        a, problem = a.copy(), self.problem
+        make_feasible(a, problem.lo, problem.hi, problem.equality, self._total)
         violation, b = self._measure(a)
         if violation < self.violation:
             self.best, self.violation, self.b = a, violation, b
@@ -84,15 +81,3 @@ class Progress:
         w = primal_weights(self.Z, self.problem, a, self.options.tol)
         state = check(self.problem, a, self.problem.p - self.Z @ w)
         return state.violation, state.b
-
-    def _balanced(self, a: Array) -> Array:
-        """`a` with Σa restored: by the free variables if they have room, as (2) lets them move."""
-        lo, hi = self.problem.lo, self.problem.hi
-        missing = self.missing(a)
-        room = (hi if missing > 0 else lo) - a
-        free_room = np.where(_is_free(self.problem, a), room, 0.0)
-        if abs(free_room.sum()) > abs(missing):
-            room = free_room
-        elif not room.any():
-            return a.copy()
-        return np.clip(a + room * (missing / room.sum()), lo, hi)

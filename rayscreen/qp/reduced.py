@@ -22,12 +22,19 @@ class _WholeMethod(ABC):
 
     def __init__(self) -> None:
         self.rounds = 0
+        self.exhausted: Problem | None = None
 
     def improve(self, problem: Problem, point: Iterate, options: Options) -> int:
+        if problem is self.exhausted:
+            return 0
         rows = self._rows(problem, point, options)
         self.rounds += 1
         inner = replace(options, tol=0.9 * options.tol, max_iter=point.steps_left)
-        point.a[rows], steps = self._solve(problem, rows, point, inner)
+        a, steps = self._solve(problem, rows, point, inner)
+        if rows is problem.unfixed and np.array_equal(a, point.a[rows]):
+            # Rounding has ended the progress, and another round would repeat this one exactly.
+            self.exhausted = problem
+        point.a[rows] = a
         point.used[rows] = True
         return steps
 
