@@ -29,7 +29,8 @@ def one_of(*choices: str | None) -> Rule:
 
 
 def whole(least: int) -> Rule:
-    return Rule(f"a whole number from {least}", lambda v: isinstance(v, Integral) and v >= least)
+    wanted = f"a whole number from {least}"
+    return Rule(wanted, lambda v: isinstance(v, Integral) and int(v) >= least)
 
 
 def _is_number(value: Any) -> bool:
@@ -66,7 +67,6 @@ RULES: dict[str, Rule] = {
         Rule("a dict", lambda v: isinstance(v, Mapping)), one_of("balanced", None)
     ),
     "decision_function_shape": one_of("ovr", "ovo"),
-    "break_ties": FLAG,
 }
 
 

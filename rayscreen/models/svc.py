@@ -142,4 +142,4 @@ def _subsample(kernel: Kernel, data: TrainingSet, rows: Array) -> Sample:
     if kernel.name != "precomputed":
         return stacked(data.X[rows], data.held_out)
     held_out = None if data.held_out is None else data.held_out[:, rows]
-    return stacked(data.X[np.ix_(rows, rows)], held_out)
+    return stacked(data.X[rows].take(rows, axis=1), held_out)

@@ -1,7 +1,7 @@
 """The twin regressors: two bound functions (11), each the solution of one problem (12)."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,11 @@ from sklearn.base import RegressorMixin
 from rayscreen.deploy.kernel import Array
 from rayscreen.deploy.machine import Machine
 from rayscreen.models.features import Features
-from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
+from rayscreen.models.hat import Hat, Hats
+from rayscreen.models.training import Fit, TrainContext, TrainingSet
 from rayscreen.models.twin_base import TwinEstimator, TwinFit
-from rayscreen.models.whitening import Factor, Whitening, gram_of
-from rayscreen.qp.problem import Gram, Problem, Solution
+from rayscreen.qp.buffers import Buffers
+from rayscreen.qp.problem import Problem, Solution
 
 
 class Bound(NamedTuple):
@@ -25,20 +26,10 @@ class Bound(NamedTuple):
     limit: float
 
 
-@dataclass(frozen=True, eq=False)
-class _Hat:
-    """The hat matrix Q = ZZᵀ for one ridge. The last column of Z belongs to the intercept."""
-
-    factor: Factor
-    gram: Gram
-    ridge_fit: Array  # ZᵀSy
-    residual: Array  # y − QSy
-
-
 class _Regression:
     """All that depends on the fold and the kernel alone. y is standardised, as tol is relative."""
 
-    def __init__(self, features: Features) -> None:
+    def __init__(self, features: Features, buffers: Buffers) -> None:
         data = features.data
         self.features, self.weights = features, data.weights
         share = data.weights / data.weights.sum()
@@ -54,29 +45,20 @@ class _Regression:
         G -= offset
         self.centre += offset
         self.held_out = None if data.held_out is None else features.of(data.held_out)
-        self._whitening = Whitening(G, data.weights, G, spanned=True)
-        self._last = Workspace()
+        # The linear kernel's features are exact, however far from zero.
+        rounded = 0.0 if features.kernel.name == "linear" else float(np.linalg.norm(self.centre))
+        self.hats = Hats(G, rounded * data.weights.sum() ** 0.5, self.y, data.weights, buffers)
 
-    def hat(self, ridge: float) -> _Hat:
-        return self._last.get(ridge, lambda: self._build_hat(ridge))
-
-    def _build_hat(self, ridge: float) -> _Hat:
-        factor = self._whitening.factor(ridge)
-        Z = np.column_stack([factor.Z, np.full(len(self.y), self.weights.sum() ** -0.5)])
-        ridge_fit = (self.weights * self.y) @ Z
-        return _Hat(Factor(Z, factor.weights), gram_of(Z), ridge_fit, self.y - Z @ ridge_fit)
-
-    def problem(self, hat: _Hat, bound: Bound) -> Problem:
+    def problem(self, hat: Hat, bound: Bound) -> Problem:
         """(12). Q reproduces constants, so only the distance between the two offsets enters."""
         edge = bound.side * bound.C / self.spread * self.weights
         p = hat.residual + (bound.limit - bound.fitted) / self.spread
         return Problem(hat.gram, p, 0.0, np.minimum(edge, 0), np.maximum(edge, 0), equality=False)
 
-    def function(self, hat: _Hat, bound: Bound, solution: Solution) -> tuple[Array, float]:
+    def function(self, hat: Hat, bound: Bound, solution: Solution) -> tuple[Array, float]:
         """w and b of f = Q(St + a), in the target's units."""
-        u = self.spread * (hat.ridge_fit + hat.factor.project(solution))
-        w = hat.factor.weights(u[:-1])
-        return w, self.mean + bound.fitted + u[-1] * hat.factor.Z[0, -1] - self.centre @ w
+        w, b = hat.function(solution)
+        return self.spread * w, self.mean + bound.fitted + self.spread * (b - self.centre @ w)
 
 
 class TwinRegressor(RegressorMixin, TwinEstimator):
@@ -124,14 +106,17 @@ class TwinRegressor(RegressorMixin, TwinEstimator):
         """The lower bound function, then the upper."""
 
     def train(self, data: TrainingSet, context: TrainContext) -> Fit:
-        regression: _Regression = self._shared(_Regression, data, context)
-        hat = regression.hat(float(self.ridge))
+        build = partial(_Regression, buffers=context.workspace.buffers)
+        regression: _Regression = self._shared(build, data, context)
         epsilons = (self.epsilon if e is None else e for e in (self.epsilon1, self.epsilon2))
         solutions, functions = [], []
         for index, bound in enumerate(self._bounds(*self._penalties(), *epsilons)):
-            problem = regression.problem(hat, bound)
-            solutions.append(self._solve_on(hat.factor.Z, problem, context, index))
-            functions.append(regression.function(hat, bound, solutions[-1]))
+            for hat in regression.hats.forms(float(self.ridge), bound.C / regression.spread):
+                solution = self._solve(regression.problem(hat, bound), context, index)
+                if not self._has_stalled(solution):
+                    break
+            solutions.append(solution)
+            functions.append(regression.function(hat, bound, solution))
         weights, intercepts = (np.array(part).T for part in zip(*functions, strict=True))
         features, held_out = regression.features, regression.held_out
         machine = Machine(features.expansion(weights, intercepts), "mean")

@@ -1,18 +1,18 @@
 """What the three twin models share: their features, two penalties, and their attributes."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from sklearn.base import is_classifier
 
 from rayscreen.deploy.kernel import Array
 from rayscreen.models.base import ScreenedEstimator
 from rayscreen.models.features import Features, basis_size, has_own_columns
 from rayscreen.models.training import Fit, TrainContext, TrainingSet
 from rayscreen.models.whitening import STORED_ROWS
-from rayscreen.qp.factor import FactorGram
-from rayscreen.qp.problem import Problem, Solution
+from rayscreen.qp.problem import Solution
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,7 @@ class TwinFit(Fit):
 
 
 class TwinEstimator(ScreenedEstimator):
+    factorises = True
     ridge: float
     n_basis: int | str
     C1: float | None
@@ -59,13 +60,9 @@ class TwinEstimator(ScreenedEstimator):
     def _penalties(self) -> tuple[float, float]:
         return self.C if self.C1 is None else self.C1, self.C if self.C2 is None else self.C2
 
-    def _solve_on(self, Z: Array, problem: Problem, context: TrainContext, index: int) -> Solution:
-        """Solve a problem whose Q is ZZᵀ. If Q was formed and is too ill-conditioned, use Z."""
-        solution = self._solve(problem, context, index)
-        stalled = not (solution.converged or solution.timed_out or self.max_iter >= 0)
-        if stalled and not isinstance(problem.gram, FactorGram):
-            return self._solve(replace(problem, gram=FactorGram(Z)), context, index)
-        return solution
+    def _has_stalled(self, solution: Solution) -> bool:
+        """Whether rounding ended the solve, so that another form of Q may do better."""
+        return not (solution.converged or solution.timed_out or self.max_iter >= 0)
 
     def _shared(
         self,
@@ -77,6 +74,6 @@ class TwinEstimator(ScreenedEstimator):
         """What `build` makes of the features, kept for the next fit with this fold and kernel."""
         kernel = self._kernel(data)
         return context.workspace.get(
-            (build, data, kernel, self.n_basis, *key),
+            (is_classifier(self), data, kernel, self.n_basis, *key),
             lambda: build(Features(kernel, data, self.n_basis)),
         )

@@ -12,9 +12,9 @@ from rayscreen.models.classifier import PairwiseClassifier, class_pairs
 from rayscreen.models.features import Features
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
 from rayscreen.models.twin_base import TwinEstimator, TwinFit
-from rayscreen.models.whitening import STORED_ROWS, Factor, Whitening, gram_of
+from rayscreen.models.whitening import STORED_ROWS, Factor, Whitening, grams_of
 from rayscreen.qp.buffers import DEFAULT_BUDGET
-from rayscreen.qp.problem import Gram, Problem
+from rayscreen.qp.problem import Gram, Problem, Solution
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class _Opponent:
 
     label: int
     factor: Factor
-    gram: Gram
+    grams: tuple[Gram, ...]
 
 
 class _Planes:
@@ -59,7 +59,7 @@ class _Planes:
         others = np.delete(np.arange(len(counts)), label)
         parts = np.split(factor.Z, np.cumsum(counts[others])[:-1])
         return [
-            _Opponent(int(other), Factor(Z, factor.weights), gram_of(Z))
+            _Opponent(int(other), Factor(Z, factor.weights), grams_of(Z))
             for other, Z in zip(others, parts, strict=True)
         ]
 
@@ -117,21 +117,33 @@ class TWSVM(PairwiseClassifier, TwinEstimator):
         weights = (data.weights * class_weights[data.y])[planes.order]
         sides = [side for i, j in class_pairs(data) for side in ((i, j), (j, i))]
         position = {side: index for index, side in enumerate(sides)}
-        normals, solutions = np.empty((planes.rows.shape[1], len(sides))), {}
+        normals, solutions = np.zeros((planes.rows.shape[1], len(sides))), {}
         budget = context.workspace.buffers.budget
         for label in range(len(class_weights)):
             for opponent in planes.opponents(label, weights, float(self.ridge), budget):
                 index, second = position[label, opponent.label], label > opponent.label
                 hi = self._penalties()[second] * weights[planes.members(opponent.label)]
-                problem = Problem(opponent.gram, np.ones(len(hi)), 0.0, 0 * hi, hi, False)
-                solutions[index] = self._solve_on(opponent.factor.Z, problem, context, index)
+                solutions[index] = self._push(opponent, hi, context, index)
                 normal = opponent.factor.weights(opponent.factor.project(solutions[index]))
                 normals[:, index] = _unit(normal if second else -normal)
+            if solutions[index].timed_out:
+                # The next class would begin with a factorisation, which cannot be interrupted.
+                solutions = dict.fromkeys(range(len(sides)), solutions[index]) | solutions
+                break
         features, held_out = planes.features, planes.held_out
         machine = Machine(features.expansion(normals[:-1], normals[-1]), "nearest", data.classes)
         outputs = None if held_out is None else held_out @ normals[:-1] + normals[-1]
         ordered = tuple(solutions[index] for index in range(len(sides)))
         return TwinFit(machine, ordered, outputs, features.basis)
+
+    def _push(self, opponent: _Opponent, hi: Array, context: TrainContext, index: int) -> Solution:
+        """Solve the dual of (14)."""
+        for gram in opponent.grams:
+            problem = Problem(gram, np.ones(len(hi)), 0.0, 0 * hi, hi, equality=False)
+            solution = self._solve(problem, context, index)
+            if not self._has_stalled(solution):
+                break
+        return solution
 
 
 def _unit(plane: Array) -> Array:

@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.linalg import cholesky, lapack, solve_triangular
+from scipy.linalg import lapack, solve_triangular
 
 from rayscreen.deploy.kernel import Array
 from rayscreen.qp.factor import FactorGram
 from rayscreen.qp.gram import StoredGram
+from rayscreen.qp.lapack import cholesky, divide
 from rayscreen.qp.problem import Gram, Solution
 from rayscreen.qp.systems import FEW_COLUMNS, ROUNDING
 
@@ -19,16 +20,15 @@ from rayscreen.qp.systems import FEW_COLUMNS, ROUNDING
 _CHOLESKY_NOISE = 1e-4
 _SPECTRUM_NOISE = 1e-7
 _NEGLIGIBLE = 1e-10  # an eigenvalue of Q
-_BLOCK = 96
 # Up to here Q is cheap to form, and steps on its entries beat steps on Z.
 STORED_ROWS = 2500
 
 
-def gram_of(Z: Array) -> Gram:
-    """Q = ZZᵀ in the form that solves faster."""
+def grams_of(Z: Array) -> tuple[Gram, ...]:
+    """Q = ZZᵀ in the forms to try: a formed Q is faster, but can be too ill-conditioned."""
     if len(Z) <= STORED_ROWS and Z.shape[1] > FEW_COLUMNS:
-        return StoredGram(Z @ Z.T)
-    return FactorGram(Z)
+        return StoredGram(Z @ Z.T), FactorGram(Z)
+    return (FactorGram(Z),)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,41 +56,52 @@ class Whitening:
     """H holds the rows that a model fits, each times the root of its weight, and F those it pushes.
 
     `spanned` says that the rows of F lie in the span of those of H, so that the directions
-    which H lacks can be dropped.
+    which H lacks can be dropped. `removed` is the norm of what centring took from H: its rounding
+    error stays behind, and must not be fitted.
     """
 
-    def __init__(self, rows: Array, weights: Array, pushed: Array, spanned: bool) -> None:
+    def __init__(
+        self, rows: Array, weights: Array, pushed: Array, spanned: bool, removed: float = 0.0
+    ) -> None:
+        self._removed = removed
         self._rows, self._weights, self._pushed, self._spanned = rows, weights, pushed, spanned
-        fitted = self._fitted()
-        self._product = fitted.T @ fitted
-        self._first = True
+        self._trace = float(np.einsum("ij,ij->i", rows, rows) @ weights)
+        self._first: float | None = None
+
+    def is_first(self, ridge: float) -> bool:
+        """Whether this is the first ridge asked for, and so may well be the only one."""
+        self._first = self._first or ridge
+        return ridge == self._first
+
+    def noise(self, ridge: float) -> float:
+        """The rounding error of HᵀH + δI as a share of δ."""
+        return ROUNDING * (1 + self._trace / ridge)
 
     def factor(self, ridge: float) -> Factor:
         """One ridge needs only a Cholesky factor; from the second on, one spectrum serves all."""
-        first, self._first = self._first, False
-        noise = ROUNDING * self._product.trace() / ridge
+        first, noise = self.is_first(ridge), self.noise(ridge)
         if noise > _CHOLESKY_NOISE:
             return self._scaled(self._from_rows, ridge)
         # Beside the work on a tall F, the spectrum is cheap, and it may drop columns.
-        tall = len(self._pushed) > 4 * len(self._product)
+        tall = len(self._pushed) > 4 * self._rows.shape[1]
         if noise > _SPECTRUM_NOISE or (first and not tall):
             return self._triangular(ridge)
         return self._scaled(self._from_product, ridge)
 
-    def _fitted(self) -> Array:
+    def fitted(self) -> Array:
+        """H."""
         unweighted = (self._weights == 1).all()
         return self._rows if unweighted else self._rows * np.sqrt(self._weights)[:, None]
 
+    @cached_property
+    def _product(self) -> Array:
+        fitted = self.fitted()
+        return fitted.T @ fitted
+
     def _triangular(self, ridge: float) -> Factor:
-        shifted = self._product.copy()
-        shifted[np.diag_indices_from(shifted)] += ridge
-        upper = cholesky(shifted.T, overwrite_a=True, check_finite=False)
-        # Substitution by blocks, as SciPy's triangular solve would hold the GIL throughout.
-        Z = np.empty_like(self._pushed)
-        for start in range(0, len(upper), _BLOCK):
-            block = slice(start, start + _BLOCK)
-            rest = self._pushed[:, block] - Z[:, :start] @ upper[:start, block]
-            Z[:, block] = rest @ np.linalg.inv(upper[block, block])
+        upper, Z = self._product.copy(), self._pushed.copy()
+        factorise_shifted(upper, ridge)
+        divide(Z, upper)
         return Factor(Z, lambda u: solve_triangular(upper, u, check_finite=False))
 
     def _scaled(self, spectrum: _Spectrum, ridge: float) -> Factor:
@@ -107,11 +118,11 @@ class Whitening:
         """A pivoted Cholesky factor shrinks the eigenproblem to the numerical rank."""
         product = self._product
         if self._spanned and len(product) > FEW_COLUMNS:
-            upper, pivots, rank, _ = lapack.dpstrf(product, ROUNDING * product.trace())
+            upper, pivots, rank, _ = lapack.dpstrf(product, ROUNDING * self._trace)
             if rank < 0.85 * len(product):
                 root = np.triu(upper[:rank])[:, np.argsort(pivots)]
                 values, vectors = np.linalg.eigh(root @ root.T)
-                kept = values > ROUNDING * product.trace()
+                kept = values > ROUNDING * self._trace
                 return self._spectrum(
                     values[kept], root.T @ (vectors[:, kept] / values[kept] ** 0.5)
                 )
@@ -121,14 +132,22 @@ class Whitening:
     @cached_property
     def _from_rows(self) -> _Spectrum:
         """The singular values of H itself: HᵀH has lost half of their digits."""
-        _, singular, transposed = np.linalg.svd(_triangle(self._fitted()))
+        _, singular, transposed = np.linalg.svd(_triangle(self.fitted()))
         values = np.zeros(len(transposed))
-        values[: len(singular)] = np.where(singular > 50 * ROUNDING * singular[0], singular**2, 0)
+        floor = 50 * ROUNDING * max(singular[0], self._removed)
+        values[: len(singular)] = np.where(singular > floor, singular**2, 0)
         return self._spectrum(values[::-1], np.ascontiguousarray(transposed[::-1].T))
 
     def _spectrum(self, values: Array, V: Array) -> _Spectrum:
         small = self._pushed.size <= STORED_ROWS**2
         return _Spectrum(values, V, self._pushed @ V if small else None)
+
+
+def factorise_shifted(product: Array, ridge: float) -> None:
+    """Replace the upper triangle of HᵀH or HHᵀ by the Cholesky factor of that matrix plus δI."""
+    product[np.diag_indices_from(product)] += ridge
+    definite = cholesky(product)
+    assert definite, "the ridge is far above the product's rounding error"
 
 
 def _triangle(rows: Array) -> Array:
