@@ -34,13 +34,19 @@ class Conventions:
 
     def _meanings(self, column: Column, cells: Any) -> dict[str, Any]:
         """Each text's value in the column's spelling or, if it showed none, in all spellings."""
+        text = list({as_text(cell): None for cell in cells if isinstance(cell, str)})
+        if not text:
+            return {}
         import pandas as pd
 
         from rayscreen.deploy.spellings import READINGS
 
-        text = list({as_text(cell): None for cell in cells if isinstance(cell, str)})
         readings = READINGS[column.kind](pd.Series(text, dtype="str"))
         spelling = self.spellings.get(column.name, "")
+        if spelling == "comma" and "comma" in readings:
+            # One plain 1.5 shows that the points of this column are decimal after all.
+            is_plain = np.isnan(readings["comma"]) & np.isfinite(readings["point"])
+            spelling = "point" if is_plain.any() else spelling
         values = np.array([readings[spelling]] if spelling in readings else [*readings.values()])
         agreed = np.flatnonzero((values == values[0]).all(axis=0))
         return {fold(text[at]): values[0, at] for at in agreed}

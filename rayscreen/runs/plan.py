@@ -54,7 +54,7 @@ def _splitter(dataset: Dataset, options: TuneOptions, classification: bool) -> S
     units, unit_name = np.arange(dataset.rows_used), ROWS
     if dataset.groups is not None:
         units, unit_name = dataset.groups, GROUPS
-    # Copies of a row have the same time too, so forward splits never part them.
+    # Rows of one time stay together anyway, and those of different times are not copies.
     elif dataset.duplicates is not None and not (options.time or options.split_duplicates):
         units, unit_name = dataset.duplicates, COPIES
     classes = _ranks(dataset.target) if classification else None

@@ -11,6 +11,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import StandardScaler
 
 from rayscreen.deploy import encoding
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.inputs import match_columns
 from rayscreen.errors import RayscreenError
 from tests.deploy.samples import random_predictor, shop_table
@@ -82,6 +83,15 @@ def test_every_way_to_leave_a_number_out_is_imputed_alike():
     rows.append(pd.DataFrame({"a": [None], "b": [50], "c": [51]}, dtype="Int64"))
     for row in rows:
         assert_array_equal(NUMERIC_MODEL.predict(row), expected)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [(["1.234", "0,5"], [1234, 0.5]), (["1.234", "0.5"], [1.234, 0.5]), ([1.234], [1.234])],
+)
+def test_decimal_commas_in_training_do_not_spoil_plain_numbers(cells, expected):
+    column = NUMERIC_MODEL.encoding.columns[0]
+    assert Conventions({"a": "comma"}).read(column, cells).tolist() == expected
 
 
 def test_one_row_and_no_rows():
