@@ -48,7 +48,8 @@ def _date_features(graph: Graph, column: DateColumn, seconds: str) -> list[str]:
     features = [graph("Div", graph("Sub", clipped, column.first), column.duration)]
     for cycle in column.cycles:
         angle = graph("Mul", _phase(graph, seconds, cycle), 2 * math.pi)
-        features += [graph("Sin", angle), graph("Cos", angle)]
+        # Only recent versions of onnxruntime have a cosine in double precision.
+        features += [graph("Sin", angle), graph("Sin", graph("Add", angle, math.pi / 2))]
     if "week" in column.cycles:
         phase = _phase(graph, seconds, "week")
         after_start = graph("GreaterOrEqual", phase, WEEKEND_PHASES[0])
