@@ -44,7 +44,7 @@ class ScreenedEstimator(BaseEstimator, ABC):
         data = self.prepare(X, y, sample_weight)
         megabytes = getattr(self, "cache_size", None)
         workspace = Workspace(DEFAULT_BUDGET if megabytes is None else int(megabytes * 2**20))
-        # Only a large factorisation, or many features on the linear path, keeps BLAS's threads busy.
+        # Only a large factorisation or a wide linear problem keeps BLAS's own threads busy.
         rows, features = data.X.shape
         large = features > 500 if self.kernel == "linear" else self.factorises and rows > 1500
         with nullcontext(1) if large else own_threads() as threads:

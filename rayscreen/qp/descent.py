@@ -50,7 +50,7 @@ def descend(
     A working set holds the free samples and about `extra` others, at first those that `guide`
     suggests. With `extra` = 0 it is the whole block, and `scratch` is left alone.
     """
-    m, steps, first = len(a), 0, True
+    m, steps, first, crawled = len(a), 0, True, False
     while True:
         violation, b, _, free = measure(a, residual, lo, hi, epsilon, equality)
         for k in range(m):
@@ -72,11 +72,14 @@ def descend(
         for k, row in enumerate(rows):
             r[k], x[k], low[k], high[k], used[row] = residual[row], a[row], lo[row], hi[row], True
         goal = goal if goal > 1.5 * tol else 0.95 * tol
-        if equality:
-            count = pair_steps(block, r, x, low, high, epsilon, goal, limit - steps)
+        # Single steps crawl between rows that are nearly equal, which one pair step settles.
+        most = limit - steps if equality else min(limit - steps, (1 if crawled else 8) * size + 64)
+        if equality or crawled:
+            count = pair_steps(block, r, x, low, high, epsilon, goal, most)
         else:
-            count = single_steps(block, r, x, low, high, epsilon, goal, limit - steps)
+            count = single_steps(block, r, x, low, high, epsilon, goal, most)
         _move(Q, residual, a, rows, x)
-        if count == 0 and not first:
+        if count == 0 and not (first or crawled):
             return steps, False
+        crawled = not (equality or crawled) and count == most
         steps, first = steps + count, False

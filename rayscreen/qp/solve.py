@@ -17,6 +17,7 @@ from rayscreen.qp.screening import Point, feature_norms, is_promising, screen
 
 TINY = 64
 _PART = 4
+_EPSILON = {4: 2.0**-23, 8: 2.0**-52}  # by the bytes of a float
 
 
 class Method(Protocol):
@@ -154,6 +155,14 @@ class _Solve:
             if within <= self.options.tol < self.state.violation:
                 self.screened, self.prove = self.problem, False
 
+    def _is_noise(self) -> bool:
+        """Whether Qa is mostly rounding error, on which (2) can hold by chance."""
+        gram = self.problem.gram
+        if not isinstance(gram, MatrixGram):
+            return False
+        noise = _EPSILON[gram.dtype.itemsize] * gram.typical * math.sqrt(self.a @ self.a)
+        return noise > 10 * self.options.tol and noise > 0.01 * np.abs(self.problem.p).max()
+
     def _solution(self, timed_out: bool) -> Solution:
         n, unproved = len(self.a), self.screened.unfixed
         proved = len(self.problem.unfixed) - len(unproved)
@@ -164,7 +173,7 @@ class _Solve:
             residual=self.residual,
             width=self.problem.width,
             gap=max(self.state.gap, 0.0),
-            converged=self.state.violation <= self.options.tol,
+            converged=self.state.violation <= self.options.tol and not self._is_noise(),
             timed_out=timed_out,
             iterations=self.steps,
             proved=proved / n,

@@ -4,38 +4,29 @@ The folder holds abalone.csv: numeric, with a column `target`. "search" is the t
 batch to the last result. "start-up" is the rest: starting Ray, where it says so, and its workers.
 """
 
-import argparse
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import psutil
 from scipy.stats import loguniform
 from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 
+from benchmarks.common import MSE, Row, agreement, grid, load, ranges, say
 from rayscreen import SVR
-from rayscreen.models.warmup import compile_solver
 from rayscreen.search.engines.ray_tune.session import ray_session
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Progress, SearchSettings
 from rayscreen.search.run import run_search
 from rayscreen.search.space import make_space
 
-Row = dict[str, Any]
-
-AGREEMENT = 0.005
 CHEAP_ROWS = 60
 MIB = 2**20
-say = partial(print, file=sys.stderr)
 
 
 @dataclass(frozen=True)
@@ -56,11 +47,10 @@ class Timing:
 
 def ray_against_local(folder: Path) -> list[Row]:
     """The same searches on both engines, on every core."""
-    compile_solver(say)
     rows = []
     for workload in abalone_workloads(folder):
         local, on_ray = measure(workload, "local"), measure(workload, "ray")
-        check_agreement(workload, local, on_ray)
+        agreement(workload.name, local.scores, on_ray.scores)
         rows.append(
             {
                 "workload": workload.name,
@@ -74,11 +64,12 @@ def ray_against_local(folder: Path) -> list[Row]:
 
 
 def one_against_two_workers(folder: Path) -> list[Row]:
+    """The same searches on Ray, with one worker and with two."""
     rows = []
     with ray_session(announce=say):
         for workload in abalone_workloads(folder):
             one, two = (measure(workload, "ray", workers) for workers in (1, 2))
-            check_agreement(workload, one, two)
+            agreement(workload.name, one.scores, two.scores)
             rows.append(
                 {
                     "workload": workload.name,
@@ -138,28 +129,17 @@ def ray_folder() -> Path:
 
 def abalone_workloads(folder: Path) -> list[Workload]:
     objective = make_objective(folder)
-    d = objective.n_features
-    grid = {
-        "svr__C": (2.0 ** np.arange(-3, 10, 2)).tolist(),
-        "svr__gamma": (4.0 ** np.arange(-2, 2) / d).tolist(),
-        "svr__epsilon": [0.05, 0.2],
-    }
-    ranges = {
-        "svr__C": loguniform(0.1, 1000),
-        "svr__gamma": loguniform(0.03 / d, 10 / d),
-        "svr__epsilon": loguniform(0.01, 0.5),
-    }
+    features = objective.n_model_features()
     return [
-        Workload("abalone, grid", objective, grid, "grid"),
-        Workload("abalone, random", objective, ranges, "random", 50),
+        Workload("abalone, grid", objective, grid(features), "grid"),
+        Workload("abalone, random", objective, ranges(features), "random", 50),
     ]
 
 
 def make_objective(folder: Path, rows: int | None = None, folds: int = 5) -> Objective:
-    frame = pd.read_csv(folder / "abalone.csv")[:rows]
-    X, y = frame.drop(columns="target").to_numpy(float), scale(frame["target"])
+    X, y = load(folder, "abalone", rows)
     splits = KFold(folds, shuffle=True, random_state=0).split(X)
-    return Objective(make_pipeline(StandardScaler(), SVR()), X, y, splits, "neg_mean_squared_error")
+    return Objective(make_pipeline(StandardScaler(), SVR()), X, scale(y), splits, MSE)
 
 
 def measure(
@@ -169,25 +149,9 @@ def measure(
     on_progress: Callable[[Progress], None] | None = None,
     folder: str | None = None,
 ) -> Timing:
-    space = make_space(workload.spec, n_features=workload.objective.n_features)
+    space = make_space(workload.spec, n_features=workload.objective.X.shape[1])
     settings = SearchSettings(workload.sampler, workload.trials, 0, engine, workers, folder=folder)
     began = time.perf_counter()
     results = run_search(workload.objective, space, settings, on_progress, say).results
     search = max(result.finished_at for result in results)
     return Timing(search, time.perf_counter() - began - search, [r.score for r in results])
-
-
-def check_agreement(workload: Workload, first: Timing, second: Timing) -> None:
-    np.testing.assert_allclose(first.scores, second.scores, AGREEMENT, err_msg=workload.name)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    for benchmark in (ray_against_local, one_against_two_workers, many_candidates):
-        print(pd.DataFrame(benchmark(folder)).round(2).to_string(index=False), end="\n\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""What SVC and the twin models all promise: the kinds of input, weights, solvers, edge cases."""
+"""What every family promises: the kinds of input, weights, solvers, edge cases."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,9 @@ from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import check_estimator
 
-from rayscreen import SVC, TSVR, TWSVM, TWSVR
+from rayscreen import TSVR, TWSVR
 from rayscreen.errors import RayscreenError
+from rayscreen.models.registry import MODELS
 from rayscreen.models.training import TrainContext
 from tests.models.twin_primals import KERNEL_PARAMETERS, kernel_matrix
 
@@ -17,9 +18,9 @@ pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWa
 linear_and_rbf = pytest.mark.parametrize("kernel", ["linear", "rbf"])
 
 
-@pytest.fixture(params=[TSVR(), TWSVR(), SVC(tol=1e-7), TWSVM()], ids=lambda m: type(m).__name__)
+@pytest.fixture(params=MODELS)
 def model(request):
-    return clone(request.param)
+    return MODELS[request.param](tol=1e-7)
 
 
 def sample(model, rows=60, columns=4):
@@ -96,6 +97,8 @@ def test_converges_for_any_C(model, kernel, C):
 def test_one_and_two_rows(model, kernel):
     X = np.array([[1.0, 2.0], [3.0, -1.0]])
     model.set_params(kernel=kernel)
+    if not is_classifier(model):
+        model.set_params(epsilon=0.01)
     assert_allclose(model.fit(X, [0, 1]).predict(X), [0, 1], atol=0.05)
     if is_classifier(model):
         with pytest.raises(RayscreenError, match="1 class"):

@@ -105,3 +105,11 @@ def test_a_model_outlives_its_workspace_and_a_pickle(family):
     expected = model.adopt(data, model.train(data, context)).predict(X)
     family(gamma=9).train(data, context)
     assert_allclose(pickle.loads(pickle.dumps(model)).predict(X) * 1.0, expected * 1.0)
+
+
+def test_contradictory_rows_converge_without_an_intercept_at_a_large_C():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(25, 3)).repeat(5, axis=0)
+    y = X[:, 0] + rng.normal(size=125)
+    model = SVR(C=1e8, epsilon=0, gamma=3, fit_intercept=False).fit(X, y)
+    assert_allclose(model.predict(X[::5]), np.median(y.reshape(25, 5), axis=1), atol=1e-2)

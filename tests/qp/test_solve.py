@@ -64,6 +64,13 @@ def test_limits_end_a_solve_and_say_so():
         assert late.timed_out and not late.converged
 
 
+def test_a_product_that_is_only_rounding_error_is_not_converged():
+    p, bound = np.array([1.0, -1.0]), np.ones(2)
+    problem = Problem(StoredGram(np.full((2, 2), 1e24)), p, 0.0, -bound, bound, True)
+    solution = solve(problem, Options(), Start(p, problem.width))
+    assert solution.gap == 0 and not solution.converged
+
+
 def test_a_tolerance_beyond_float64_ends_unconverged():
     solution = solve(instance(*points(0), C=100, gamma=0.3), Options(tol=1e-30))
     assert not solution.converged and solution.gap < 1e-6
