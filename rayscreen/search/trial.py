@@ -12,19 +12,25 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 from sklearn import config_context
 
 from rayscreen.deploy.threads import available_cores, blas_threads
 from rayscreen.models.training import TrainContext, Workspace
+from rayscreen.qp.buffers import DEFAULT_BUDGET
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search import racing
-from rayscreen.search.cores import workspace_bytes
 from rayscreen.search.evaluation import FoldResult, held_out, loss_parts, score_fit, sum_up
 from rayscreen.search.folds import Fold, FoldCache
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Batch, BatchReport, Params, Solutions, Task
 
 _LONGEST_BATCH = 30.0  # seconds; several times what the coordinator aims at
+
+
+def workspace_bytes(workers: int) -> int:
+    """Each worker's memory for kernel matrices: together, at most half of the machine's."""
+    return min(DEFAULT_BUDGET, psutil.virtual_memory().total // (2 * workers))
 
 
 class TrialRunner:

@@ -8,10 +8,9 @@ from queue import Empty, SimpleQueue
 
 from rayscreen.deploy.threads import available_cores, blas_threads
 from rayscreen.search.coordinator import Coordinator
-from rayscreen.search.cores import workspace_bytes
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import SearchSettings
-from rayscreen.search.trial import BatchRun, TrialRunner
+from rayscreen.search.trial import BatchRun, TrialRunner, workspace_bytes
 
 _WAKE_SECONDS = 0.2  # a wait without end cannot be interrupted on every platform
 
