@@ -1,7 +1,7 @@
 """Turns the coordinator's batches into the trials of one Tune experiment, and back.
 
 A batch is handed out only when a worker has just come free. So an adaptive sampler always knows
-the latest results, and no candidate waits for a worker that is slow to start or never does.
+the latest results, and no candidate is tied to a worker that is slow to start or never does.
 Workers are started by trials that hold no batch.
 """
 
@@ -20,6 +20,7 @@ _SURVEY_SECONDS = 1.0
 # Tune keeps every trial in memory, so a long search is cut into experiments of this many.
 _TRIALS_PER_WORKER = 500
 _MOST_FAILED_STARTS = 4  # in a row, for each worker
+_PATIENCE_SECONDS = 3.0  # how long a short search waits for workers that are still starting
 
 
 class Dispatcher:
@@ -32,6 +33,7 @@ class Dispatcher:
         self._worker = worker
         self._most_workers = None if cores is None else max(cores // worker.cpus, 1)
         self._live: dict[str, int | None] = {}  # by Tune's trial id: the batch, if it has one
+        self._starting: set[str] = set()  # the live trials that start a new worker
         self._free = 0  # workers whose trial has ended since the last suggestion
         self._batches = 0
         self._failed_starts = 0
@@ -54,6 +56,10 @@ class Dispatcher:
         free, self._free = self._free, 0
         if self._full or self._coordinator.all_handed_out:
             return None
+        if free and self._leaves_work_for_others():
+            self._free = free - 1
+            self._live[trial] = None  # Tune would end a worker that it has no trial for.
+            return {}
         if free and (work := self._coordinator.next_batch(self._slots, _OVERHEAD_SECONDS)):
             self._free = free - 1
             self._live[trial] = work[0].number
@@ -64,6 +70,7 @@ class Dispatcher:
         # Asking for more workers than fit is what makes an autoscaler add nodes.
         if len(self._live) < min(self._most_workers or self._slots, left):
             self._live[trial] = None
+            self._starting.add(trial)
             return {}
         return None
 
@@ -86,10 +93,12 @@ class Dispatcher:
 
     def ended(self, trial: str) -> None:
         self._free += 1
+        self._starting.discard(trial)
         if self._live.pop(trial) is None:
             self._failed_starts = 0
 
     def lost(self, trial: str, cause: str) -> None:
+        self._starting.discard(trial)
         batch = self._live.pop(trial, None)
         if batch is not None:
             self._coordinator.give_back(batch, cause)
@@ -103,6 +112,13 @@ class Dispatcher:
             if batch is not None:
                 self._coordinator.give_back(batch, cause)
         self._live.clear()
+
+    def _leaves_work_for_others(self) -> bool:
+        """Whether the first workers would end the search before the others have started."""
+        coordinator = self._coordinator
+        expected = bool(self._starting) and len(self._live) < self._slots
+        well_under_way = self._batches > 0 and 4 * len(coordinator.results) >= coordinator.total
+        return expected and well_under_way and coordinator.elapsed < _PATIENCE_SECONDS
 
     def _survey(self) -> None:
         """Notice nodes that have joined or left, and a dead owner."""

@@ -25,7 +25,7 @@ class BatchSearcher(_Hook, Searcher):
     def set_search_properties(self, *properties: Any, **spec: Any) -> bool:
         return True
 
-    def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
+    def suggest(self, trial_id: str) -> Any:
         return Searcher.FINISHED if self._dispatcher.over else self._dispatcher.suggest(trial_id)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:

@@ -23,6 +23,9 @@ class OwnerHandle:
     The driver puts the code and the data, once, so they last as long as the search does.
     """
 
+    _actor: Any
+    _ping: ray.ObjectRef
+
     def __init__(self, search: str, objective: Objective, store: SolutionStore) -> None:
         self._search = search
         self._store = store
@@ -53,7 +56,7 @@ class OwnerHandle:
         # On the driver's node, since the search cannot outlive that one anyway.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = _Owner.options(name=self._search, get_if_exists=True, scheduling_strategy=here)
-        self._actor: Any = options.remote(self._search, self._inputs)
+        self._actor = options.remote(self._search, self._inputs)
         self._ping = self._actor.find.remote([])
 
 

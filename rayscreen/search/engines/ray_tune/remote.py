@@ -98,7 +98,8 @@ def _start_worker(config: dict[str, Any]) -> Any:
         owner = ray.get_actor(config["search"])
     except ValueError as error:
         raise ray.exceptions.RayError("the driver is replacing the solutions' owner") from error
-    shipment, objective = ray.get(ray.get(owner.inputs.remote()))
+    inputs: list[Any] = ray.get(ray.get(owner.inputs.remote()))
+    shipment, objective = inputs
     if mismatches := shipment.mismatches():
         raise ImportError("; ".join(mismatches) + "; install the same on every node")
     context = ray.get_runtime_context()

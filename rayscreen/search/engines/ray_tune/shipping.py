@@ -46,7 +46,9 @@ class Shipment:
         with FileLock(folder / "unpack.lock"):
             if not unpacked.exists():
                 with tarfile.open(fileobj=io.BytesIO(self.archive)) as archive:
-                    archive.extractall(folder, filter="data")
+                    # The form that tarfile's docs give, as Python before 3.11.4 has no filters.
+                    archive.extraction_filter = getattr(tarfile, "data_filter", None)
+                    archive.extractall(folder)
                 unpacked.touch()
         sys.path.insert(0, str(folder))
 
