@@ -1,10 +1,7 @@
 """Describing a job in run.json, and holding a resumed job against that description."""
 
-import hashlib
 from datetime import UTC, datetime
 from pathlib import Path
-
-import pandas as pd
 
 from rayscreen import __version__
 from rayscreen.deploy.cells import listing
@@ -15,6 +12,7 @@ from rayscreen.runs.job import Job
 from rayscreen.runs.location import with_absolute_paths
 from rayscreen.runs.options import TuneOptions
 from rayscreen.runs.tables.selection import Dataset
+from rayscreen.search.identity import digest_of
 from rayscreen.search.samplers import make_sampler
 
 
@@ -71,8 +69,4 @@ def _names(names: list[str]) -> str:
 
 def _digest(dataset: Dataset) -> str:
     roles = (dataset.target, dataset.groups, dataset.times, dataset.weights)
-    given = pd.DataFrame({index: role for index, role in enumerate(roles) if role is not None})
-    digest = hashlib.sha256()
-    for frame in (dataset.features, given):
-        digest.update(pd.util.hash_pandas_object(frame, index=False).to_numpy().tobytes())
-    return digest.hexdigest()
+    return digest_of([dataset.features, *roles])

@@ -32,10 +32,11 @@ def identify(objective: Objective, space: Space, race: bool) -> dict[str, str]:
         "the scoring": scoring,
         "whether to race": race,
     }
-    return {name: _digest(part) for name, part in parts.items()}
+    return {name: digest_of(part) for name, part in parts.items()}
 
 
-def _digest(value: Any) -> str:
+def digest_of(value: Any) -> str:
+    """A hash of the values alone, the same under every release of the libraries."""
     digest = hashlib.sha256()
     for chunk in _chunks(value):
         digest.update(chunk)
