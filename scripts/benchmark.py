@@ -14,6 +14,7 @@ BENCHMARKS = {
     for function in (
         searches.quick,
         searches.headline,
+        searches.headline_two_folds,
         searches.untuned,
         searches.small,
         fits.cold_fits,

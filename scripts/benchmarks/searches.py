@@ -32,6 +32,11 @@ def headline(folder: Path) -> Iterator[Row]:
     return compare(folder, SETS)
 
 
+def headline_two_folds(folder: Path) -> Iterator[Row]:
+    """The headline, but every side runs only two of the five folds on the three large sets."""
+    return compare(folder, SETS, large_folds=2)
+
+
 def quick(folder: Path) -> Iterator[Row]:
     """The headline's two smallest sets."""
     return compare(folder, QUICK_SETS)
@@ -47,15 +52,16 @@ def small(folder: Path) -> Iterator[Row]:
     return compare(folder, SMALL_SETS)
 
 
-def compare(folder: Path, sets: dict[str, Any]) -> Iterator[Row]:
+def compare(folder: Path, sets: dict[str, Any], large_folds: int = 5) -> Iterator[Row]:
     peers = _peers()
     for model in peers.values():
         _start_workers(model)
     rows = []
     for name, size in sets.items():
         X, y = load(folder, name, size)
+        folds = list(FOLDS.split(X))[: large_folds if len(X) > 2000 else None]
         for kind, space in (("grid", grid(X.shape[1])), ("random", drawn(ranges(X.shape[1])))):
-            rows.append(_workload(f"{name}, {len(X):,} rows, {kind}", space, X, scale(y), peers))
+            rows.append(_workload(f"{name}, {kind}", space, X, scale(y), folds, peers))
             yield rows[-1]
     means = {ratio: geometric_mean(row[ratio] for row in rows) for ratio in RATIOS}
     yield {"workload": "geometric mean", **means}
@@ -81,8 +87,9 @@ def _start_workers(model: Any) -> None:
         search(_pipeline(model), {"svr__C": np.linspace(1, 2, 60)}, n_jobs=-1).fit(X, X[:, 0])
 
 
-def _workload(name: str, space: Any, X: Array, y: Array, peers: dict[str, Any]) -> Row:
-    folds = list(FOLDS.split(X))
+def _workload(
+    name: str, space: Any, X: Array, y: Array, folds: Folds, peers: dict[str, Any]
+) -> Row:
     common: dict[str, Any] = {"cv": folds, "scoring": MSE, "n_jobs": -1, "refit": False}
     ours = partial(SearchCV, _pipeline(sklearn.svm.SVR()), space, engine="local", **common)
     exact, seconds = timed(lambda: ours().fit(X, y))
@@ -98,6 +105,8 @@ def _workload(name: str, space: Any, X: Array, y: Array, peers: dict[str, Any]) 
         agreement(f"{name}, precomputed", np.sort(errors), np.sort(-expected))
     return {
         "workload": name,
+        "rows": len(X),
+        "folds": len(folds),
         "rayscreen, s": seconds,
         **{f"{peer}, s": times.get(peer) for peer in (*peers, "precomputed")},
         "× GridSearchCV": times["GridSearchCV"] / seconds,
