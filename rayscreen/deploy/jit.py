@@ -35,7 +35,8 @@ def brief(function: Callable[..., Any]) -> Any:
 
 def part(function: Callable[..., Any]) -> Any:
     """What only compiled code may call."""
-    return numba.njit(function, **(_FLAGS | {"no_cpython_wrapper": True}))
+    flags: dict[str, Any] = _FLAGS | {"no_cpython_wrapper": True}
+    return numba.njit(function, **flags)
 
 
 _SAME_SIZE = {types.float32: types.int32, types.int32: types.float32, types.int64: types.float64}

@@ -70,7 +70,8 @@ def pair_steps(
     """Improve `a` in place, keeping Σa, until it meets (2) to `tol`. Returns the steps taken."""
     m, real = len(a), Q.dtype.type
     r, rise, fall, edge = _rates(Q, residual, a, lo, hi, epsilon, tol)
-    half, i, largest = np.empty(m, Q.dtype), 0, real(1e-30)
+    i: Any = 0
+    half, largest = np.empty(m, Q.dtype), real(1e-30)
     for k in range(m):
         half[k] = Q[k, k] / 2
         largest = half[k] if half[k] > largest else largest
@@ -99,8 +100,8 @@ def pair_steps(
         reach = length + 1e-13 * (abs(a[i]) + abs(a[j]) + length)
         a[i] = stop_i if reach >= room_i else a[i] + length
         a[j] = stop_j if reach >= room_j else a[j] - length
-        for k in (i, j):
-            rise[k], fall[k] = _offsets(edge[k], a[k], lo[k], hi[k], epsilon, tol)
+        for n in (i, j):
+            rise[n], fall[n] = _offsets(edge[n], a[n], lo[n], hi[n], epsilon, tol)
         # Measured from j's rate, which can now rise, the best score is not negative.
         moved = real(length / tol)
         level = r[j] - moved * (Q[i, j] - Q[j, j]) + rise[j]
