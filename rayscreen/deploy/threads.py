@@ -51,9 +51,10 @@ def own_threads() -> Iterator[int]:
     Its workers spin while they wait, which on a busy machine slows small calls a hundredfold.
     Its own limit is how users and schedulers say how many cores are ours.
     """
-    threads = min([available_cores(), *(pool["num_threads"] for pool in _blas().info())])
+    # A limit holds for every BLAS, whereas some, such as cvxopt's, only ever have one thread.
+    allowed = max((pool["num_threads"] for pool in _blas().info()), default=available_cores())
     with blas_threads(1):
-        yield threads
+        yield min(allowed, available_cores())
 
 
 def in_parts(work: Callable[[int, int], None], count: int, cost: int, threads: int) -> None:

@@ -105,7 +105,7 @@ class ScreenedEstimator(BaseEstimator, ABC):
         vectors = 8 * n_rows * (4 * n_features + 32)
         if self.kernel == "linear":
             return vectors
-        return vectors + min(8 * n_rows**2, DEFAULT_BUDGET) + 16 * min(n_rows, 4096) ** 2
+        return vectors + min(24 * n_rows**2, 5 * DEFAULT_BUDGET // 3)
 
     def _kernel(self, data: TrainingSet) -> Kernel:
         """The kernel with a number for gamma, and none of the parameters that it ignores."""

@@ -18,13 +18,13 @@ from rayscreen.qp.solve import TINY
 _SINGLE_ROUNDING = 2.0**-24
 
 
-def precision(kernel: Kernel, sample: Sample, largest_bound: float, tol: float) -> Any:
+def precision(kernel: Kernel, sample: Sample, bound: Array, tol: float) -> Any:
     """float32, in which LIBSVM too keeps its kernel, unless its rounding would show at `tol`."""
     if kernel.name == "linear" or sample.size <= TINY:
         return np.float64
     entry = 1.0 if kernel.name in UNIT_DIAGONAL else float(sample.diagonal(kernel).max())
     rounding = _SINGLE_ROUNDING * sample.single_precision_loss(kernel)
-    noise = rounding * entry * largest_bound * math.sqrt(sample.size)
+    noise = rounding * entry * math.sqrt(bound @ bound)
     in_range = 1e-6 < entry < 1e6 and rounding < 1e-5 and 1e-9 < tol < 1e6
     return np.float32 if in_range and noise <= 5 * tol else np.float64
 

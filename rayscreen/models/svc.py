@@ -59,7 +59,7 @@ class SVC(PairwiseClassifier):
     def train(self, data: TrainingSet, context: TrainContext) -> Fit:
         kernel = self._kernel(data)
         bound = self.C * data.weights * self._class_weights(data)[data.y]
-        dtype = precision(kernel, data.sample, bound.max(), self.tol)
+        dtype = precision(kernel, data.sample, bound, self.tol)
         solutions, held_out = [], []
         for index, (first, rows, design) in enumerate(_designs(kernel, data, dtype, context)):
             p = np.where(data.y[rows] == first, 1.0, -1.0)

@@ -56,7 +56,7 @@ class SVR(RegressorMixin, ScreenedEstimator):
         kernel, workspace = self._kernel(data), context.workspace
         data = self._merged(data)[0]
         bound = self.C * data.weights
-        dtype = precision(kernel, data.sample, bound.max(), self.tol)
+        dtype = precision(kernel, data.sample, bound, self.tol)
         design = workspace.get(
             ("kernel", data, kernel, dtype),
             lambda: Design(kernel, data.sample, dtype, workspace.buffers, context.threads),

@@ -10,6 +10,7 @@ from numba.core import event
 from rayscreen.deploy.kernel import Kernel
 from rayscreen.deploy.tiles import FEW_FEATURES
 from rayscreen.qp.buffers import Buffers
+from rayscreen.qp.constants import Constants
 from rayscreen.qp.factor import compile_factored
 from rayscreen.qp.gram import KernelGram, Sample, kernel_gram
 from rayscreen.qp.problem import Options, Problem
@@ -51,5 +52,6 @@ def _use_every_loop() -> None:
         rough = solve(problem, Options(tol=1.0, max_iter=100))
         solve(problem, Options(max_iter=100), rough.as_start())
     point = Point(rough.a, gram.times(rough.a))
-    screen(problem, point, point, feature_norms(problem))
+    screened = screen(problem, point, point, feature_norms(problem))
+    Constants(problem, screened, 1.0).applied_to(problem)
     compile_factored()

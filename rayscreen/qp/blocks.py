@@ -23,6 +23,7 @@ from rayscreen.qp.splitting import factorise, penalties, split_steps
 _STIFFNESS = 60
 _STEPS_FOR_EACH_FREE = 80
 _MOST_EXTRA_ROWS = 2048
+MAX_WORKING_SET = 8192
 _SPLIT_CYCLES = (28, *[16] * 11)  # splitting steps between attempts to finish by pair steps
 
 
@@ -92,7 +93,9 @@ class BlockMethod:
 
     def __init__(self, gram: MatrixGram) -> None:
         self.gram = gram
-        self.max_rows = min(MAX_BLOCK, math.isqrt(gram.buffers.budget // (3 * gram.dtype.itemsize)))
+        self.max_rows = min(
+            MAX_WORKING_SET, math.isqrt(gram.buffers.budget // (3 * gram.dtype.itemsize))
+        )
         self.max_rows = max(self.max_rows, _MOST_EXTRA_ROWS + 2)
         self.steps, self.may_split, self.kept = 0, True, np.empty(0, np.int64)
 
@@ -122,8 +125,9 @@ class BlockMethod:
         split = free_fit and self._is_stiff(found, noise, point)
         extra, final = _extra_rows(found, n, split, point.guided), 0.9 * options.tol
         # With Q stored whole, `descend` chooses working sets by itself, outside the GIL.
-        stored = isinstance(self.gram, StoredGram) and not split
-        if n <= self.max_rows and (stored or found.free + extra > 0.8 * n or not options.set_aside):
+        if isinstance(self.gram, StoredGram) and n <= MAX_BLOCK and options.set_aside and not split:
+            return _Plan(np.arange(n), final, split, found.size, noise)
+        if n <= self.max_rows and (found.free + extra > 0.8 * n or not options.set_aside):
             return _Plan(problem.unfixed, final, split, found.size, noise)
         # A guided set that left many violators outside lacked some samples, but its own are
         # still the likeliest to be free; dropping them would undo the neighbour's work.

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rayscreen.qp.problem import Problem, Solution
+from rayscreen.deploy.jit import brief
+from rayscreen.qp.problem import Array, Problem, Solution
 from rayscreen.qp.screening import Point, constant_solutions, feature_norms, is_promising
 
 
@@ -36,11 +37,30 @@ class Constants:
             return None
         if self.screened is first:
             return problem
-        given = np.stack([problem.p, problem.lo, problem.hi])
-        if not np.allclose(given, [first.p, scale * first.lo, scale * first.hi], 1e-12, 0):
-            return None
-        lo, hi = (
-            np.select([side > 0, side < 0], [problem.hi, problem.lo])
-            for side in (self.screened.lo, self.screened.hi)
+        lo, hi, on_path = _carry_over(
+            *(first.p, first.lo, first.hi, self.screened.lo, self.screened.hi),
+            *(problem.p, problem.lo, problem.hi, scale),
         )
-        return replace(problem, lo=lo, hi=hi)
+        return replace(problem, lo=lo, hi=hi) if on_path else None
+
+
+@brief
+def _carry_over(
+    first_p: Array,
+    first_lo: Array,
+    first_hi: Array,
+    least: Array,
+    most: Array,
+    p: Array,
+    lo: Array,
+    hi: Array,
+    scale: float,
+) -> tuple[Array, Array, bool]:
+    """The proved box [least, most] at the new C, and whether only C has changed."""
+    new_lo, new_hi, on_path = np.empty(len(p)), np.empty(len(p)), True
+    for i in range(len(p)):
+        drift = abs(lo[i] - scale * first_lo[i]) + abs(hi[i] - scale * first_hi[i])
+        on_path &= (p[i] == first_p[i]) & (drift <= 1e-12 * (hi[i] - lo[i]))
+        new_lo[i] = hi[i] if least[i] > 0 else (lo[i] if least[i] < 0 else 0.0)
+        new_hi[i] = hi[i] if most[i] > 0 else (lo[i] if most[i] < 0 else 0.0)
+    return new_lo, new_hi, on_path

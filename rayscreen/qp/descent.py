@@ -50,7 +50,7 @@ def descend(
     A working set holds the free samples and about `extra` others, at first those that `guide`
     suggests. With `extra` = 0 it is the whole block, and `scratch` is left alone.
     """
-    m, steps, first, crawled = len(a), 0, True, False
+    m, steps, count, first, crawled = len(a), 0, 0, True, False
     while True:
         violation, b, _, free = measure(a, residual, lo, hi, epsilon, equality)
         for k in range(m):
@@ -58,7 +58,8 @@ def descend(
         if violation <= tol or steps >= limit or violation == np.inf:
             return steps, violation <= tol
         wanted = (extra + free // 4) * (2 if first else 1)
-        if extra == 0 or free + wanted > 0.75 * m:
+        # Copying a large set out pays only if it then takes several steps a sample.
+        if extra == 0 or free + wanted > (0.75 if count > 2 * free or free < 500 else 0.45) * m:
             rows, block, goal = _every_row(m), Q, (0.02 * violation if extra else 0.0)
         else:
             rows = working_set(

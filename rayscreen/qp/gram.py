@@ -9,6 +9,7 @@ import numpy as np
 
 from rayscreen.deploy.jit import brief, compiled
 from rayscreen.deploy.kernel import Kernel, Points, is_sparse, squared_norms
+from rayscreen.deploy.threads import in_parts
 from rayscreen.deploy.tiles import Tiles, add_rows, is_direct, place
 from rayscreen.errors import RayscreenError
 from rayscreen.qp.buffers import Buffers
@@ -231,7 +232,12 @@ class KernelGram(MatrixGram):
 
     def _fill_block(self, rows: Array, out: Array) -> None:
         if not self.tiles.direct and (slots := self._store(rows)).min() >= 0:
-            gather(self._stored, slots, rows, out)
+            in_parts(
+                lambda i, j: gather(self._stored, slots[i:j], rows, out[i:j]),
+                len(rows),
+                len(rows),
+                self.threads,
+            )
         else:
             points = self.points[rows]
             Tiles(self.kernel, points, self.dtype, self.threads).fill_own(out)

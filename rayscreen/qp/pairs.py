@@ -14,7 +14,7 @@ from rayscreen.qp.problem import Array
 
 # An argmax does not vectorise, but an integer maximum does, and positive floats sort as their
 # bits do. So the index rides in a score's low bits; it only blurs the choice between near ties.
-MAX_BLOCK = 1 << 13
+MAX_BLOCK = 1 << 14
 _INDEX = MAX_BLOCK - 1
 _FLAT = 1e-12
 # Stepping past the minimum along a pair, as successive over-relaxation does, saves steps.

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from rayscreen.errors import RayscreenError
+from rayscreen.qp.blocks import MAX_WORKING_SET
 from rayscreen.qp.descent import descend
 from rayscreen.qp.factor import FactorGram, solve_factored
 from rayscreen.qp.gram import StoredGram
 from rayscreen.qp.optimality import Census, census, make_feasible, working_set
-from rayscreen.qp.pairs import MAX_BLOCK
 from rayscreen.qp.problem import Array, Gram, Iterate, Options, Problem
 
 
@@ -79,9 +79,9 @@ class CvxoptMethod(_WholeMethod):
     ) -> tuple[Array, int]:
         from rayscreen.qp.interior import solve_with_cvxopt
 
-        if len(rows) > MAX_BLOCK:
+        if len(rows) > MAX_WORKING_SET:
             raise RayscreenError(
-                f"solver='cvxopt' takes at most {MAX_BLOCK:,} rows, not {len(rows):,}: "
+                f"solver='cvxopt' takes at most {MAX_WORKING_SET:,} rows, not {len(rows):,}: "
                 "use solver='auto'"
             )
         gram = StoredGram(problem.gram.block(rows))

@@ -162,7 +162,7 @@ def _intercept_floor(lower: Array, lo: Array, hi: Array, epsilon: float) -> floa
         width += abs(hi[i]) + abs(lo[i])
     margin = 1.001 * epsilon + 1e-9 * (abs(low) + abs(high))
     low, high, floor = low - margin, high + margin, -np.inf
-    for _ in range(24):
+    for _ in range(16):
         b, least = (low + high) / 2, 0.0
         for i in range(len(lower)):
             least += _least(lower[i] - b, lo[i], hi[i], epsilon)
