@@ -17,6 +17,7 @@ BENCHMARKS = {
         searches.headline_two_folds,
         searches.untuned,
         searches.small,
+        searches.racing,
         fits.cold_fits,
         fits.scaling,
         fits.prediction,

@@ -114,8 +114,6 @@ def _encoding(model: Any, arrays: Arrays) -> Encoding:
 
 
 def _conventions(model: Any) -> Conventions:
-    if "conventions" not in model:
-        return Conventions()
     entry = model["conventions"]
     spellings, missing = _typed(entry, "spellings", dict), tuple(entry["missing"])
     is_text = (isinstance(text, str) for text in (*spellings.values(), *missing))

@@ -22,7 +22,7 @@ SETS = {"concrete": None, "airfoil": None, "abalone": None, "wine_white": None, 
 QUICK_SETS = {"concrete": None, "airfoil": None}
 UNTUNED_SETS = {"qsar_fish": None, "power_plant": 1500, "cpu_act": 1500}
 SMALL_SETS = {"concrete": 200, "qsar_fish": 200, "power_plant": 200}
-RATIOS = ("× GridSearchCV", "× fastest peer", "racing, × GridSearchCV")
+RATIOS = ("× GridSearchCV", "× fastest peer")
 
 Folds = list[tuple[Array, Array]]
 
@@ -60,11 +60,38 @@ def compare(folder: Path, sets: dict[str, Any], large_folds: int = 5) -> Iterato
     for name, size in sets.items():
         X, y = load(folder, name, size)
         folds = list(FOLDS.split(X))[: large_folds if len(X) > 2000 else None]
-        for kind, space in (("grid", grid(X.shape[1])), ("random", drawn(ranges(X.shape[1])))):
+        for kind, space in _spaces(X).items():
             rows.append(_workload(f"{name}, {kind}", space, X, scale(y), folds, peers))
             yield rows[-1]
     means = {ratio: geometric_mean(row[ratio] for row in rows) for ratio in RATIOS}
     yield {"workload": "geometric mean", **means}
+
+
+def racing(folder: Path) -> Iterator[Row]:
+    """What `race=True` gains over the exact search, on five folds, and what its winner loses."""
+    _start_workers(sklearn.svm.SVR())
+    for name, size in (SETS | UNTUNED_SETS).items():
+        X, y = load(folder, name, size)
+        for kind, space in _spaces(X).items():
+            exact, raced = (_ours(space, FOLDS, race) for race in (False, True))
+            full, short = (timed(partial(each.fit, X, scale(y)))[1] for each in (exact, raced))
+            scores = exact.cv_results_["mean_test_score"]
+            yield {
+                "workload": f"{name}, {kind}",
+                "exact, s": full,
+                "raced, s": short,
+                "gain": full / short,
+                "winner's loss, %": 100 * (scores[raced.best_index_] / scores.max() - 1),
+            }
+
+
+def _spaces(X: Array) -> dict[str, Any]:
+    return {"grid": grid(X.shape[1]), "random": drawn(ranges(X.shape[1]))}
+
+
+def _ours(space: Any, cv: Any, race: bool = False) -> SearchCV:
+    model = _pipeline(sklearn.svm.SVR())
+    return SearchCV(model, space, cv=cv, scoring=MSE, engine="local", refit=False, race=race)
 
 
 def _peers() -> dict[str, Any]:
@@ -90,13 +117,12 @@ def _start_workers(model: Any) -> None:
 def _workload(
     name: str, space: Any, X: Array, y: Array, folds: Folds, peers: dict[str, Any]
 ) -> Row:
-    common: dict[str, Any] = {"cv": folds, "scoring": MSE, "n_jobs": -1, "refit": False}
-    ours = partial(SearchCV, _pipeline(sklearn.svm.SVR()), space, engine="local", **common)
-    exact, seconds = timed(lambda: ours().fit(X, y))
-    raced, racing = timed(lambda: ours(race=True).fit(X, y))
+    exact, seconds = timed(lambda: _ours(space, folds).fit(X, y))
     scores, times = exact.cv_results_["mean_test_score"], {}
     for peer, model in peers.items():
-        search = GridSearchCV(_pipeline(model), space, **common)
+        search = GridSearchCV(
+            _pipeline(model), space, cv=folds, scoring=MSE, n_jobs=-1, refit=False
+        )
         _, times[peer] = timed(partial(search.fit, X, y))
         if peer == "GridSearchCV":
             expected = search.cv_results_["mean_test_score"]
@@ -112,8 +138,6 @@ def _workload(
         "× GridSearchCV": times["GridSearchCV"] / seconds,
         "× fastest peer": min(times.values()) / seconds,
         "worst MSE difference, %": 100 * agreement(name, scores, expected),
-        "racing, × GridSearchCV": times["GridSearchCV"] / racing,
-        "raced winner's loss, %": 100 * (scores[raced.best_index_] / scores.max() - 1),
     }
 
 
