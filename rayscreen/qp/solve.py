@@ -17,7 +17,6 @@ from rayscreen.qp.screening import Point, feature_norms, is_promising, screen
 
 TINY = 64
 _PART = 4
-_EPSILON = {4: 2.0**-23, 8: 2.0**-52}  # by the bytes of a float
 
 
 class Method(Protocol):
@@ -160,7 +159,7 @@ class _Solve:
         gram = self.problem.gram
         if not isinstance(gram, MatrixGram):
             return False
-        noise = _EPSILON[gram.dtype.itemsize] * gram.typical * math.sqrt(self.a @ self.a)
+        noise = float(np.finfo(gram.dtype).eps) * gram.typical * math.sqrt(self.a @ self.a)
         return noise > 10 * self.options.tol and noise > 0.01 * np.abs(self.problem.p).max()
 
     def _solution(self, timed_out: bool) -> Solution:
