@@ -57,10 +57,15 @@ def own_threads() -> Iterator[int]:
         yield min(allowed, available_cores())
 
 
-def in_parts(work: Callable[[int, int], None], count: int, cost: int, threads: int) -> None:
+def threads_for(count: int, cost: float, threads: int) -> int:
+    """How many of `threads` pay for themselves on `count` items of `cost` nanoseconds each."""
+    return max(1, int(min(threads, count, count * cost / _NANOSECONDS_FOR_A_THREAD)))
+
+
+def in_parts(work: Callable[[int, int], None], count: int, cost: float, threads: int) -> None:
     """Run `work(start, stop)` over range(count), at about `cost` nanoseconds an item."""
-    threads = min(threads, count, count * cost // _NANOSECONDS_FOR_A_THREAD)
-    if threads <= 1:
+    threads = threads_for(count, cost, threads)
+    if threads == 1:
         return work(0, count)
     own, *others = pairwise(count * k // threads for k in range(threads + 1))
     with ThreadPoolExecutor(len(others)) as pool:

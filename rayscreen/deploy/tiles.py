@@ -1,81 +1,33 @@
-"""Kernel rows at speed: compiled, vectorised, and summed in tiles that stay in the cache."""
+"""Kernel rows at speed, for any kernel, in tiles that stay in the cache and on several threads."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayscreen.deploy.jit import compiled, half_power, part
-from rayscreen.deploy.kernel import (
-    Array,
-    Kernel,
-    KernelColumns,
-    Points,
-    dense,
-    is_sparse,
-    squared_norms,
-)
-from rayscreen.deploy.threads import in_parts, own_threads
+from rayscreen.deploy import panels
+from rayscreen.deploy.jit import compiled
+from rayscreen.deploy.kernel import Array, Kernel, KernelColumns, Points, dense, is_sparse
+from rayscreen.deploy.lanes import aligned_zeros, lane_count
+from rayscreen.deploy.threads import in_parts, own_threads, threads_for
 
-# Up to here a loop over differences beats BLAS, and it does not cancel.
-FEW_FEATURES = 24
-_STRIP = 512
 _TILE_ROWS = 256
 _TILE_ENTRIES = 1 << 18
+_PREDICTED_ROWS = 1024
 
 
-@part
-def _strip(x: Array, columns: Array, first: int, squared: bool, out: Array) -> None:
-    """out[j] = 2^−distance(x, columns[:, first + j]), squared Euclidean or Manhattan."""
-    n, zero = len(out), out.dtype.type(0)
-    grouped = len(x) - len(x) % 4 if squared else 0
-    for k in range(0, grouped, 4):
-        z0, z1 = columns[k, first:], columns[k + 1, first:]
-        z2, z3 = columns[k + 2, first:], columns[k + 3, first:]
-        x0, x1, x2, x3 = x[k], x[k + 1], x[k + 2], x[k + 3]
-        for j in range(n):
-            d0, d1, d2, d3 = z0[j] - x0, z1[j] - x1, z2[j] - x2, z3[j] - x3
-            out[j] = (out[j] if k else zero) + d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3
-    for k in range(grouped, len(x)):
-        z0, x0 = columns[k, first:], x[k]
-        for j in range(n):
-            d0 = z0[j] - x0
-            out[j] = (out[j] if k else zero) + (d0 * d0 if squared else abs(d0))
-    for j in range(n):
-        out[j] = half_power(out[j])
+class Precision(NamedTuple):
+    """How a kernel's entries are computed. `reach` and `run` are those of `panels`."""
+
+    dtype: Any
+    reach: float
+    run: int
 
 
-@compiled
-def _fill(A: Array, columns: Array, squared: bool, out: Array) -> None:
-    for i in range(len(A)):
-        for first in range(0, columns.shape[1], 2 * _STRIP):
-            _strip(A[i], columns, first, squared, out[i, first : first + 2 * _STRIP])
-
-
-@compiled
-def _accumulate(
-    A: Array, weights: Array, columns: Array, squared: bool, out: Array, start: int, stop: int
-) -> None:
-    buffer, rows = np.empty((4, _STRIP), A.dtype), np.arange(4)
-    for first in range(start, stop, _STRIP):
-        width = min(_STRIP, stop - first)
-        for i in range(0, len(A), 4):
-            count = min(4, len(A) - i)
-            for k in range(count):
-                _strip(A[i + k], columns, first, squared, buffer[k, :width])
-            for k in range(len(out)):
-                add_rows(buffer, rows[:count], weights[k, i:], out[k, first : first + width])
-
-
-@compiled
-def _dots_to_rbf(dots: Array, row_norms: Array, column_norms: Array, first: int) -> None:
-    zero = dots.dtype.type(0)
-    for i in range(len(dots)):
-        row, norm, others = dots[i, first:], row_norms[i], column_norms[first:]
-        noise = dots.dtype.type(2e-14) * norm
-        for j in range(len(row)):
-            distance = norm + others[j] - (row[j] + row[j])
-            row[j] = half_power(distance if distance > noise else zero)
+DOUBLE = Precision(np.float64, 64.0, 8)
+SINGLE = Precision(np.float32, 0.0, 1)
+# Up to twice as fast as SINGLE, with two to ten times its rounding error.
+QUICK = Precision(np.float32, 16.0, 8)
 
 
 @compiled
@@ -103,30 +55,39 @@ def add_rows(matrix: Array, rows: Array, weights: Array, out: Array) -> None:
             out[j] += w0 * q0[j]
 
 
-def is_direct(kernel: Kernel, points: Points) -> bool:
-    """Whether rows come from the compiled loop, about as cheaply as from memory."""
-    if is_sparse(points):
-        return False
-    return kernel.name == "laplacian" or (kernel.name == "rbf" and points.shape[1] <= FEW_FEATURES)
+def is_compiled(kernel: Kernel, points: Points) -> bool:
+    """Whether entries come from the compiled loops, and not from NumPy."""
+    return kernel.name in ("rbf", "laplacian") and not is_sparse(points)
+
+
+def entry_cost(kernel: Kernel, points: Points, precision: Precision) -> float:
+    """Roughly the nanoseconds that an entry takes. Fetching one from memory takes a quarter."""
+    if not is_compiled(kernel, points):
+        return math.inf
+    by_dots = precision.reach and kernel.name == "rbf"
+    single = 0.3 + points.shape[1] * (0.022 if by_dots else 0.044)
+    return single if precision.dtype == np.float32 else 2.4 * single
 
 
 class Tiles:
-    """K(·, points) in `dtype`. Both sides are points that went through `place`."""
+    """K(·, points). Both sides are points that went through `place`."""
 
-    def __init__(self, kernel: Kernel, points: Points, dtype: Any, threads: int) -> None:
-        self.dtype, self.threads, self.size = dtype, threads, points.shape[0]
-        self.points, self.squared = points, kernel.name == "rbf"
-        self.direct = is_direct(kernel, points)
-        self.plain = None if _is_rescaled(kernel, points) else KernelColumns(kernel, points)
-        if self.direct:
-            self.columns = np.ascontiguousarray(points.T)
-        elif self.plain is None:
-            self.norms = squared_norms(points)
+    def __init__(self, kernel: Kernel, points: Points, precision: Precision, threads: int) -> None:
+        self.precision, self.threads, self.size = precision, threads, points.shape[0]
+        self.points = points
+        self.plain = None if is_compiled(kernel, points) else KernelColumns(kernel, points)
+        if self.plain is None:
+            squared = kernel.name == "rbf"
+            self._metric = panels.Metric(squared, precision.reach if squared else 0.0)
+            self._panels = _packed(points, lane_count(precision.dtype))
+            self._row_cost = self.size * entry_cost(kernel, points, precision)
 
     def fill(self, A: Points, out: Array) -> None:
         """out[:] = K(A, points)."""
         if self.plain is None:
-            in_parts(lambda i, j: self._fill(A[i:j], out[i:j]), len(A), self._cost, self.threads)
+            in_parts(
+                lambda i, j: self._fill(A[i:j], out[i:j]), len(A), self._row_cost, self.threads
+            )
             return
         step = max(32, _TILE_ENTRIES // self.size)
         with np.errstate(over="ignore"):
@@ -136,7 +97,7 @@ class Tiles:
     def fill_own(self, out: Array) -> None:
         """out[:] = K(points[:len(out)], points), by symmetry where an entry is costly."""
         count = len(out)
-        if self.direct or self.plain is not None:
+        if self.plain is not None or self._row_cost < 1.5 * self.size:
             return self.fill(self.points[:count], out)
         strips = iter(range(0, count, _TILE_ROWS))
 
@@ -146,46 +107,60 @@ class Tiles:
                 self._fill(self.points[i:stop], out[i:stop], i)
                 _mirror(out, i, stop)
 
-        in_parts(take_strips, count, self._cost, self.threads)
+        in_parts(take_strips, count, self._row_cost, self.threads)
 
     def accumulate(self, A: Points, weights: Array, out: Array) -> None:
         """out += weights.T @ K(A, points), without storing K. `out` is float64, (k, points)."""
-        weights = np.ascontiguousarray(weights.T)
-        if self.direct:
-            arguments = (A, weights, self.columns, self.squared, out)
-            in_parts(lambda i, j: _accumulate(*arguments, i, j), self.size, len(A), self.threads)
-            return
-        count = A.shape[0]
-        buffer = np.empty((min(count, _TILE_ROWS), self.size), self.dtype)
+        if self.plain is None and len(out) == 1:
+            return self._accumulate(A, weights[:, 0], out[0], 0)
+        count, weights = A.shape[0], np.ascontiguousarray(weights.T)
+        buffer = np.empty((min(count, _TILE_ROWS), self.size), self.precision.dtype)
         for i in range(0, count, _TILE_ROWS):
             tile = buffer[: min(_TILE_ROWS, count - i)]
             self.fill(A[i : i + _TILE_ROWS], tile)
             for total, row in zip(out, weights, strict=True):
                 add_rows(tile, np.arange(len(tile)), row[i:], total)
 
-    @property
-    def _cost(self) -> int:
-        """Roughly the nanoseconds that one row takes."""
-        return self.size * (1 + self.points.shape[1] // 32)
+    def accumulate_own(self, weights: Array, out: Array) -> None:
+        """out += weights @ K(points[:len(weights)], points), by symmetry. Compiled kernels only."""
+        if self.precision == SINGLE:  # the long sums along a row would spoil its accuracy
+            return self._accumulate(self.points[: len(weights)], weights, out, 0)
+        width = self._panels.shape[2]
+        mirrored = -(-len(weights) // width)
+        self._accumulate(self.points[: mirrored * width], weights, out, mirrored)
+
+    def _accumulate(self, A: Array, weights: Array, out: Array, mirrored: int) -> None:
+        rows, run = _packed(A, panels.GROUP), self.precision.run
+        padded = np.zeros(len(A) + self._panels.shape[2], A.dtype)
+        padded[: len(weights)] = weights
+        threads = threads_for(len(rows), panels.GROUP * self._row_cost, self.threads)
+        totals = [out, *(np.zeros(len(out)) for _ in range(threads - 1))]
+
+        def take_share(index: int, _: int) -> None:
+            arguments = rows, padded, self._panels, self._metric, *panels.scratch(self._panels)
+            panels.accumulate(*arguments, totals[index], mirrored, run, (index, threads))
+
+        in_parts(take_share, threads, math.inf, threads)
+        for other in totals[1:]:
+            out += other
 
     def _fill(self, A: Array, out: Array, first: int = 0) -> None:
-        if self.direct:
-            _fill(A, self.columns, self.squared, out)
-        else:
-            np.matmul(A, self.points[first:].T, out=out[:, first:])
-            _dots_to_rbf(out, squared_norms(A), self.norms, first)
+        rows, (tiles, _) = _packed(A, panels.GROUP), panels.scratch(self._panels)
+        panels.fill(rows, self._panels, self._metric, tiles, out, first // self._panels.shape[2])
 
 
-def _is_rescaled(kernel: Kernel, points: Points) -> bool:
-    return kernel.name in ("rbf", "laplacian") and not is_sparse(points)
+def _packed(points: Array, width: int) -> Array:
+    packed = aligned_zeros((-(-len(points) // width), points.shape[1] + 1, width), points.dtype)
+    panels.pack(points, packed)
+    return packed
 
 
 def place(kernel: Kernel, points: Points, centre: Array | None, dtype: Any) -> Points:
-    """Points as `Tiles` takes them: dense distance kernels become 2^−distance in `dtype`."""
-    if not _is_rescaled(kernel, points):
+    """Points as `Tiles` takes them: a compiled kernel becomes 2^−distance in `dtype`."""
+    if not is_compiled(kernel, points):
         return points
     scale = kernel.gamma / math.log(2)
-    scale = math.sqrt(scale) if kernel.name == "rbf" else scale
+    scale = math.sqrt(2 * scale) if kernel.name == "rbf" else scale
     placed = np.empty(points.shape, dtype)
     return np.multiply(points - centre, scale, out=placed, casting="same_kind")
 
@@ -198,14 +173,14 @@ def expand(kernel: Kernel, vectors: Points, weights: Array, X: Points) -> Array:
     outputs = np.empty((X.shape[0], weights.shape[1]))
 
     def expand_rows(start: int, stop: int) -> None:
-        for i in range(start, stop, 2 * _STRIP):
-            rows = X[i : min(i + 2 * _STRIP, stop)]
+        for i in range(start, stop, _PREDICTED_ROWS):
+            rows = X[i : min(i + _PREDICTED_ROWS, stop)]
             rows = type(vectors)(rows) if centre is None else dense(rows)
             totals = np.zeros((weights.shape[1], rows.shape[0]))
-            tiles = Tiles(kernel, place(kernel, rows, centre, np.float64), np.float64, 1)
+            tiles = Tiles(kernel, place(kernel, rows, centre, np.float64), DOUBLE, 1)
             tiles.accumulate(placed, weights, totals)
             outputs[i : i + rows.shape[0]] = totals.T
 
     with own_threads() as threads:
-        in_parts(expand_rows, X.shape[0], len(weights) * (2 + X.shape[1] // 8), threads)
+        in_parts(expand_rows, X.shape[0], len(weights) * (1 + X.shape[1] / 20), threads)
     return outputs

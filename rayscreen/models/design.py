@@ -2,45 +2,48 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from rayscreen.deploy.kernel import Array, Kernel
 from rayscreen.deploy.machine import Expansion
+from rayscreen.deploy.tiles import DOUBLE, QUICK, SINGLE, Precision, is_compiled
 from rayscreen.models.training import TrainingSet
 from rayscreen.qp.buffers import Buffers
 from rayscreen.qp.factor import FactorGram
-from rayscreen.qp.gram import UNIT_DIAGONAL, MatrixGram, Sample, kernel_gram
+from rayscreen.qp.gram import MatrixGram
+from rayscreen.qp.kernels import UNIT_DIAGONAL, Sample, kernel_gram
 from rayscreen.qp.problem import Gram, Solution
 from rayscreen.qp.solve import TINY
 
 _SINGLE_ROUNDING = 2.0**-24
 
 
-def precision(kernel: Kernel, sample: Sample, bound: Array, tol: float) -> Any:
+def precision_for(kernel: Kernel, sample: Sample, bound: Array, tol: float) -> Precision:
     """float32, in which LIBSVM too keeps its kernel, unless its rounding would show at `tol`."""
     if kernel.name == "linear" or sample.size <= TINY:
-        return np.float64
+        return DOUBLE
     entry = 1.0 if kernel.name in UNIT_DIAGONAL else float(sample.diagonal(kernel).max())
     rounding = _SINGLE_ROUNDING * sample.single_precision_loss(kernel)
     noise = rounding * entry * math.sqrt(bound @ bound)
     in_range = 1e-6 < entry < 1e6 and rounding < 1e-5 and 1e-9 < tol < 1e6
-    return np.float32 if in_range and noise <= 5 * tol else np.float64
+    if not (in_range and noise <= 5 * tol):
+        return DOUBLE
+    return QUICK if noise <= tol / 2 and is_compiled(kernel, sample.points) else SINGLE
 
 
 class Design:
     """A kernel on a sample: as a factor if it is linear, else as a matrix."""
 
     def __init__(
-        self, kernel: Kernel, sample: Sample, dtype: Any, buffers: Buffers, threads: int
+        self, kernel: Kernel, sample: Sample, precision: Precision, buffers: Buffers, threads: int
     ) -> None:
         self.sample = sample
         self.gram: Gram
         if kernel.name == "linear":
             self.gram = FactorGram(sample.points[: sample.size])
         else:
-            self.gram = kernel_gram(kernel, sample, dtype, buffers, threads)
+            self.gram = kernel_gram(kernel, sample, precision, buffers, threads)
 
     def held_out(self, solution: Solution) -> Array:
         """The solution's function on the held-out rows."""

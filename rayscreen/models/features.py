@@ -7,7 +7,7 @@ import numpy as np
 
 from rayscreen.deploy.kernel import Array, Kernel, Points, dense, is_sparse
 from rayscreen.deploy.machine import Expansion
-from rayscreen.deploy.tiles import Tiles, place
+from rayscreen.deploy.tiles import DOUBLE, Tiles, place
 from rayscreen.errors import RayscreenError
 from rayscreen.models.training import TrainingSet
 
@@ -56,7 +56,7 @@ class Features:
         kernel, centre = self.kernel, self.data.sample.centre
         columns = place(kernel, self.data.sample.columns(kernel, self.basis), centre, np.float64)
         G = np.empty((X.shape[0], len(self.basis)))
-        Tiles(kernel, columns, np.float64, 1).fill(place(kernel, X, centre, np.float64), G)
+        Tiles(kernel, columns, DOUBLE, 1).fill(place(kernel, X, centre, np.float64), G)
         G *= self.scale
         if not -1e140 < G.min() <= G.max() < 1e140:
             raise RayscreenError(

@@ -7,11 +7,12 @@ import numpy as np
 
 from rayscreen.deploy.kernel import Array, Kernel
 from rayscreen.deploy.machine import Machine
+from rayscreen.deploy.tiles import Precision
 from rayscreen.models.classifier import PairwiseClassifier, class_pairs
-from rayscreen.models.design import Design, expansion, precision
+from rayscreen.models.design import Design, expansion, precision_for
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, stacked
 from rayscreen.qp.buffers import Buffers
-from rayscreen.qp.gram import Sample
+from rayscreen.qp.kernels import Sample
 from rayscreen.qp.problem import Problem, Solution
 
 
@@ -59,9 +60,9 @@ class SVC(PairwiseClassifier):
     def train(self, data: TrainingSet, context: TrainContext) -> Fit:
         kernel = self._kernel(data)
         bound = self.C * data.weights * self._class_weights(data)[data.y]
-        dtype = precision(kernel, data.sample, bound, self.tol)
+        precision = precision_for(kernel, data.sample, bound, self.tol)
         solutions, held_out = [], []
-        for index, (first, rows, design) in enumerate(_designs(kernel, data, dtype, context)):
+        for index, (first, rows, design) in enumerate(_designs(kernel, data, precision, context)):
             p = np.where(data.y[rows] == first, 1.0, -1.0)
             edge = p * bound[rows]
             problem = Problem(design.gram, p, 0.0, np.minimum(edge, 0), np.maximum(edge, 0), True)
@@ -116,11 +117,11 @@ def _duals(data: TrainingSet, solutions: Iterable[Solution]) -> Array:
 
 
 def _designs(
-    kernel: Kernel, data: TrainingSet, dtype: Any, context: TrainContext
+    kernel: Kernel, data: TrainingSet, precision: Precision, context: TrainContext
 ) -> Iterable[tuple[int, Array, Design]]:
     """Each pair's first class, rows and kernel matrix; kept for the next C if they all fit."""
     pairs, workspace = class_pairs(data), context.workspace
-    counts, key = np.bincount(data.y), ("pairs", data, kernel, dtype)
+    counts, key = np.bincount(data.y), ("pairs", data, kernel, precision)
     sizes = np.array([counts[i] + counts[j] for i, j in pairs])
     columns = sizes + data.sample.points.shape[0] - data.sample.size
     entries = sizes @ columns + sizes @ sizes + 2 * columns.sum() * data.X.shape[1]
@@ -131,7 +132,7 @@ def _designs(
             rows = _rows_of(data, pair)
             buffers = Buffers(workspace.buffers.budget) if separate else workspace.buffers
             sample = data.sample if len(pairs) == 1 else _subsample(kernel, data, rows)
-            yield pair[0], rows, Design(kernel, sample, dtype, buffers, context.threads)
+            yield pair[0], rows, Design(kernel, sample, precision, buffers, context.threads)
 
     # Even an empty entry replaces the last matrix, whose buffers are about to be overwritten.
     kept = workspace.get(key, lambda: list(build()) if separate or len(pairs) == 1 else [])

@@ -8,7 +8,7 @@ from sklearn.base import RegressorMixin
 from rayscreen.deploy.kernel import Array
 from rayscreen.deploy.machine import Machine
 from rayscreen.models.base import ScreenedEstimator
-from rayscreen.models.design import Design, expansion, precision
+from rayscreen.models.design import Design, expansion, precision_for
 from rayscreen.models.training import Fit, TrainContext, TrainingSet
 from rayscreen.qp.problem import Problem
 
@@ -56,10 +56,10 @@ class SVR(RegressorMixin, ScreenedEstimator):
         kernel, workspace = self._kernel(data), context.workspace
         data = self._merged(data)[0]
         bound = self.C * data.weights
-        dtype = precision(kernel, data.sample, bound, self.tol)
+        precision = precision_for(kernel, data.sample, bound, self.tol)
         design = workspace.get(
-            ("kernel", data, kernel, dtype),
-            lambda: Design(kernel, data.sample, dtype, workspace.buffers, context.threads),
+            ("kernel", data, kernel, precision),
+            lambda: Design(kernel, data.sample, precision, workspace.buffers, context.threads),
         )
         equality = bool(self.fit_intercept)
         problem = Problem(design.gram, data.y, float(self.epsilon), -bound, bound, equality)

@@ -14,7 +14,7 @@ from rayscreen.deploy.kernel import Array, Points, is_sparse
 from rayscreen.deploy.machine import Machine
 from rayscreen.qp.buffers import DEFAULT_BUDGET, Buffers
 from rayscreen.qp.constants import Constants
-from rayscreen.qp.gram import Sample
+from rayscreen.qp.kernels import Sample
 from rayscreen.qp.problem import Solution, Start
 from rayscreen.qp.solve import TINY
 

@@ -1,6 +1,15 @@
-"""Compile the solver once, before workers start, so that each of them loads it from disk."""
+"""Compile the solver once, before workers start, so that each of them loads it from disk.
 
-from collections.abc import Callable
+numba compiles on one core, so on the first run a second process takes half of the loops. The halves
+share no loop but `add_rows`, which comes first, as two writers could spoil one loop's cache.
+"""
+
+import gc
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -8,14 +17,18 @@ import numpy as np
 from numba.core import event
 
 from rayscreen.deploy.kernel import Kernel
-from rayscreen.deploy.tiles import FEW_FEATURES
-from rayscreen.qp.buffers import Buffers
+from rayscreen.deploy.threads import available_cores
+from rayscreen.deploy.tiles import DOUBLE, SINGLE, Tiles, add_rows
+from rayscreen.qp.blocks import Block
 from rayscreen.qp.constants import Constants
 from rayscreen.qp.factor import compile_factored
-from rayscreen.qp.gram import KernelGram, Sample, kernel_gram
-from rayscreen.qp.problem import Options, Problem
+from rayscreen.qp.gram import StoredGram
+from rayscreen.qp.plans import Plan
+from rayscreen.qp.problem import Iterate, Options, Problem
 from rayscreen.qp.screening import Point, feature_norms, screen
 from rayscreen.qp.solve import solve
+
+_SIZE = 8
 
 
 class _FirstCompilation(event.Listener):
@@ -39,19 +52,60 @@ def compile_solver(announce: Callable[[str], None] = print) -> None:
 
 @cache
 def _use_every_loop() -> None:
-    random, kernel, size = np.random.default_rng(0), Kernel("rbf", 0.01), 24
-    p, bound = random.normal(size=size), np.full(size, 1e4)
     for dtype in (np.float32, np.float64):
-        for features in (2, FEW_FEATURES + 1):
-            sample = Sample(random.normal(size=(size, features)), size)
-            KernelGram(kernel, sample, dtype, Buffers(0)).times(p)
-            kernel_gram(kernel, sample, dtype, Buffers())
-        gram = kernel_gram(kernel, Sample(sample.points[:, :2], size), dtype, Buffers())
-        gram.block(np.arange(2))
-        problem = Problem(gram, p, 0.1, -bound, bound, equality=True)
-        rough = solve(problem, Options(tol=1.0, max_iter=100))
-        solve(problem, Options(max_iter=100), rough.as_start())
-    point = Point(rough.a, gram.times(rough.a))
+        add_rows(np.eye(_SIZE, dtype=dtype), np.arange(2), np.ones(2), np.zeros(_SIZE))
+    is_first = add_rows.stats.cache_misses and add_rows.stats.cache_path
+    # A frozen program's executable would start the program again.
+    shared = is_first and available_cores() > 1 and not getattr(sys, "frozen", False)
+    with _other_half_in_a_process() if shared else nullcontext():
+        _use_kernels_and_splitting()
+    _use_other_half()
+
+
+@contextmanager
+def _other_half_in_a_process() -> Iterator[None]:
+    """If it fails, this process compiles that half too, and meets the fault itself."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command, silent = [sys.executable, "-P", "-m", __name__], subprocess.DEVNULL
+    with subprocess.Popen(command, env=environment, stdin=silent, stderr=silent) as process:
+        try:
+            yield
+            process.wait()
+        finally:
+            process.kill()
+
+
+def _problem(dtype: Any) -> Problem:
+    bound = np.full(_SIZE, 0.3)
+    gram = StoredGram(np.eye(_SIZE, dtype=dtype))
+    return Problem(gram, np.linspace(-1, 1, _SIZE), 0.1, -bound, bound, equality=True)
+
+
+def _use_kernels_and_splitting() -> None:
+    for precision in (SINGLE, DOUBLE):
+        wide = np.zeros((_SIZE, 64), precision.dtype)
+        tiles = Tiles(Kernel("rbf"), wide, precision, 1)
+        tiles.fill_own(np.empty((_SIZE, _SIZE), precision.dtype))
+        tiles.accumulate_own(np.ones(_SIZE), np.zeros(_SIZE))
+        problem = _problem(precision.dtype)
+        assert isinstance(problem.gram, StoredGram)
+        point = Iterate(np.zeros(_SIZE), np.zeros(_SIZE, bool), problem.p, problem.p, False, 1.0, 1)
+        block = Block(problem.gram, problem, point, Plan(problem.gram.at_hand, 0.1, True, 1.0, 1.0))
+        block.splitting().approach(0.1, Options().expired)
+
+
+def _use_other_half() -> None:
+    for dtype in (np.float32, np.float64):
+        problem = _problem(dtype)
+        problem.gram.block(np.arange(2))
+        rough = solve(problem, Options(max_iter=1))
+        solve(problem, Options(max_iter=1), rough.as_start())
+    point = Point(rough.a, problem.gram.times(rough.a))
     screened = screen(problem, point, point, feature_norms(problem))
     Constants(problem, screened, 1.0).applied_to(problem)
     compile_factored()
+
+
+if __name__ == "__main__":
+    gc.disable()
+    _use_other_half()

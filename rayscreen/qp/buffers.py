@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rayscreen.deploy.lanes import LINE_BYTES, aligned
 from rayscreen.qp.problem import Array
 
 DEFAULT_BUDGET = 1 << 30
@@ -23,5 +24,7 @@ class Buffers:
         held = self._held.get(name)
         if held is None or len(held) < size:
             # Pages that are never touched cost nothing, so leave room to grow.
-            held = self._held[name] = np.empty(size + min(size, 32 << 20), np.uint8)
+            held = self._held[name] = aligned(
+                np.empty(size + min(15 * size, 256 << 20) + LINE_BYTES, np.uint8)
+            )
         return held[:size].view(dtype).reshape(shape)

@@ -11,13 +11,13 @@ from rayscreen.qp.problem import Array
 
 
 @part
-def _move(Q: Array, residual: Array, a: Array, rows: Array, values: Array) -> None:
-    """Set a[rows] to `values`, and update every residual in float64."""
-    changed, drops, count = np.empty(len(rows), np.int64), np.empty(len(rows)), 0
-    for k in range(len(rows)):
-        changed[count], drops[count] = rows[k], a[rows[k]] - values[k]
-        count += drops[count] != 0
-        a[rows[k]] = values[k]
+def move(Q: Array, residual: Array, a: Array, target: Array) -> None:
+    """Set `a` to `target`, and update every residual in float64."""
+    changed, drops, count = np.empty(len(a), np.int64), np.empty(len(a)), 0
+    for i in range(len(a)):
+        changed[count], drops[count] = i, a[i] - target[i]
+        count += a[i] != target[i]
+        a[i] = target[i]
     add_rows(Q, changed[:count], drops[:count], residual)
 
 
@@ -51,6 +51,7 @@ def descend(
     suggests. With `extra` = 0 it is the whole block, and `scratch` is left alone.
     """
     m, steps, count, first, crawled = len(a), 0, 0, True, False
+    target = a.copy()
     while True:
         violation, b, _, free = measure(a, residual, lo, hi, epsilon, equality)
         for k in range(m):
@@ -59,7 +60,9 @@ def descend(
             return steps, violation <= tol
         wanted = (extra + free // 4) * (2 if first else 1)
         # Copying a large set out pays only if it then takes several steps a sample.
-        if extra == 0 or free + wanted > (0.75 if count > 2 * free or free < 500 else 0.45) * m:
+        if extra == 0 or free + wanted + 2 > min(
+            (0.75 if count > 2 * free or free < 500 else 0.45) * m, len(scratch)
+        ):
             rows, block, goal = _every_row(m), Q, (0.02 * violation if extra else 0.0)
         else:
             rows = working_set(
@@ -79,7 +82,9 @@ def descend(
             count = pair_steps(block, r, x, low, high, epsilon, goal, most)
         else:
             count = single_steps(block, r, x, low, high, epsilon, goal, most)
-        _move(Q, residual, a, rows, x)
+        for k, row in enumerate(rows):
+            target[row] = x[k]
+        move(Q, residual, a, target)
         if count == 0 and not (first or crawled):
             return steps, False
         crawled = not (equality or crawled) and count == most

@@ -4,36 +4,43 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayscreen.deploy.jit import brief, part
+from rayscreen.deploy.jit import brief, leaf
 from rayscreen.qp.problem import Array, Problem
 
 # The offset of a sample that cannot move: it loses every comparison without a branch.
 BLOCKED = np.inf
 
 
-@part
+@leaf
 def rise_offset(a: float, hi: float, epsilon: float) -> float:
     """Raising aᵢ lowers the objective at the rate rᵢ + this."""
     return -BLOCKED if a >= hi else (epsilon if a < 0 else -epsilon)
 
 
-@part
+@leaf
 def fall_offset(a: float, lo: float, epsilon: float) -> float:
     """Lowering aᵢ raises the objective at the rate rᵢ + this."""
     return BLOCKED if a <= lo else (-epsilon if a > 0 else epsilon)
 
 
-@part
+@leaf
 def is_free(a: float, lo: float, hi: float, epsilon: float) -> bool:
     return (a > lo) & (a < hi) & ((a != 0) | (epsilon == 0))
 
 
-@part
+@leaf
+def keenness(a: float, r: float, lo: float, hi: float, epsilon: float) -> float:
+    """The rate at which moving aᵢ the better way lowers the objective."""
+    rise, fall = r + rise_offset(a, hi, epsilon), -r - fall_offset(a, lo, epsilon)
+    return rise if rise > fall else fall
+
+
+@leaf
 def clip(value: float, lo: float, hi: float) -> float:
     return lo if value < lo else (hi if value > hi else value)
 
 
-@part
+@leaf
 def demanded(r: float, lo: float, hi: float, epsilon: float) -> float:
     """The aᵢ that (2) demands at the residual r; on the tube's edge, the inner choice."""
     return hi if r > epsilon else (lo if r < -epsilon else clip(0.0, lo, hi))
@@ -142,8 +149,8 @@ def make_feasible(a: Array, lo: Array, hi: Array, equality: bool, total: float) 
                 a[i] = moved
 
 
-@part
-def _mark_largest(keys: Array, count: int, chosen: Array) -> None:
+@leaf
+def mark_largest(keys: Array, count: int, chosen: Array) -> None:
     """Choose the largest key and about `count` − 1 more of the largest, none of them blocked."""
     low, high, best = BLOCKED, -BLOCKED, 0
     for i in range(len(keys)):
@@ -181,8 +188,8 @@ def working_set(
         chosen[i] = keep_free & is_free(a[i], lo[i], hi[i], epsilon)
         rise[i] = -BLOCKED if chosen[i] else residual[i] + rise_offset(a[i], hi[i], epsilon)
         fall[i] = -BLOCKED if chosen[i] else -residual[i] - fall_offset(a[i], lo[i], epsilon)
-    _mark_largest(rise, extra // 2, chosen)
-    _mark_largest(fall, extra // 2, chosen)
+    mark_largest(rise, extra // 2, chosen)
+    mark_largest(fall, extra // 2, chosen)
     rows, count = np.empty(n, np.int64), 0
     for i in range(n):
         rows[count] = i

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy.jit import part, reinterpret
+from rayscreen.deploy.jit import leaf, part, reinterpret
 from rayscreen.qp.optimality import clip, fall_offset, rise_offset
 from rayscreen.qp.problem import Array
 
@@ -21,12 +21,12 @@ _FLAT = 1e-12
 _OVERSHOOT = 1.3
 
 
-@part
+@leaf
 def _tagged(score: float, index: int) -> Any:
     return np.int32((reinterpret(np.float32(score)) & ~_INDEX) | index)
 
 
-@part
+@leaf
 def _room(a: float, limit: float, epsilon: float) -> float:
     """The value at which `a`, moving towards `limit`, meets it or the kink at zero."""
     return 0.0 if epsilon > 0 and a * limit < 0 else limit
@@ -50,7 +50,7 @@ def _rates(
     return r, rise, fall, edge
 
 
-@part
+@leaf
 def _offsets(edge: float, a: float, lo: float, hi: float, epsilon: float, tol: float) -> Any:
     rise, fall = edge + rise_offset(a, hi, epsilon), edge + fall_offset(a, lo, epsilon)
     return rise / tol, fall / tol

@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from rayscreen.errors import RayscreenError
-from rayscreen.qp.blocks import MAX_WORKING_SET
 from rayscreen.qp.descent import descend
 from rayscreen.qp.factor import FactorGram, solve_factored
 from rayscreen.qp.gram import StoredGram
 from rayscreen.qp.optimality import Census, census, make_feasible, working_set
 from rayscreen.qp.problem import Array, Gram, Iterate, Options, Problem
+
+
+_MOST_CVXOPT_ROWS = 8192
 
 
 class _WholeMethod(ABC):
@@ -79,9 +81,9 @@ class CvxoptMethod(_WholeMethod):
     ) -> tuple[Array, int]:
         from rayscreen.qp.interior import solve_with_cvxopt
 
-        if len(rows) > MAX_WORKING_SET:
+        if len(rows) > _MOST_CVXOPT_ROWS:
             raise RayscreenError(
-                f"solver='cvxopt' takes at most {MAX_WORKING_SET:,} rows, not {len(rows):,}: "
+                f"solver='cvxopt' takes at most {_MOST_CVXOPT_ROWS:,} rows, not {len(rows):,}: "
                 "use solver='auto'"
             )
         gram = StoredGram(problem.gram.block(rows))

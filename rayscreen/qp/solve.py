@@ -9,7 +9,8 @@ import numpy as np
 from rayscreen.deploy.jit import brief
 from rayscreen.qp.blocks import BlockMethod
 from rayscreen.qp.factor import FactorGram
-from rayscreen.qp.gram import KernelGram, MatrixGram
+from rayscreen.qp.gram import MatrixGram
+from rayscreen.qp.kernels import KernelGram
 from rayscreen.qp.optimality import check, make_feasible
 from rayscreen.qp.problem import Array, Gram, Iterate, Options, Problem, Solution, Start
 from rayscreen.qp.reduced import CvxoptMethod, FactorMethod
@@ -43,7 +44,8 @@ def solve(
 def _rehearsal(problem: Problem, options: Options) -> Start | None:
     """A start for a large cold problem, from the same problem on a random part of its samples.
 
-    It puts most samples in their final state at once, so their rows are computed only once.
+    It puts most samples in their final state at once, so their rows are computed only once. That
+    fails if much of the part's support is free.
     """
     gram, n = problem.gram, len(problem.p)
     if not (isinstance(gram, KernelGram) and gram.is_untouched and options.solver == "auto"):
@@ -51,7 +53,7 @@ def _rehearsal(problem: Problem, options: Options) -> Start | None:
     rows = np.sort(np.random.default_rng(0).choice(n, n // _PART, replace=False))
     lo, hi = _PART * problem.lo[rows], _PART * problem.hi[rows]
     part = replace(problem, gram=gram.restrict(rows), p=problem.p[rows], lo=lo, hi=hi)
-    rough = solve(part, replace(options, tol=max(options.tol, 0.02 * float(part.p.std()))))
+    rough = solve(part, replace(options, tol=max(options.tol, 0.1 * float(part.p.std()))))
     free = np.count_nonzero((lo < rough.a) & (rough.a < hi) & (rough.a != 0))
     if not rough.converged or 3 * free > np.count_nonzero(rough.a):
         return None
@@ -184,7 +186,7 @@ class _Solve:
 def _method(gram: Gram, options: Options) -> Method:
     if options.solver == "cvxopt":
         return CvxoptMethod()
-    return BlockMethod(gram) if isinstance(gram, MatrixGram) else FactorMethod()
+    return BlockMethod(gram, options.tol) if isinstance(gram, MatrixGram) else FactorMethod()
 
 
 def _warm_start(problem: Problem, start: Start | None) -> tuple[Array, Array | None, float]:

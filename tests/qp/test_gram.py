@@ -4,23 +4,26 @@ import scipy.sparse
 from sklearn.metrics.pairwise import pairwise_kernels
 
 from rayscreen.deploy.kernel import Kernel
+from rayscreen.deploy.tiles import DOUBLE, QUICK, SINGLE
 from rayscreen.qp.buffers import Buffers
-from rayscreen.qp.gram import KernelGram, Sample
+from rayscreen.qp.kernels import KernelGram, Sample
 
 
-@pytest.mark.parametrize(("dtype", "accuracy"), [(np.float32, 3e-6), (np.float64, 1e-13)])
+@pytest.mark.parametrize(
+    ("precision", "accuracy"), [(QUICK, 3e-6), (SINGLE, 3e-6), (DOUBLE, 1e-13)]
+)
 @pytest.mark.parametrize("name", ["rbf", "laplacian", "poly"])
 @pytest.mark.parametrize("features", [1, 9, 40])
-@pytest.mark.parametrize("stored_rows", [0, 20, 1000])
+@pytest.mark.parametrize("stored_rows", [0, 30, 1000])
 @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_array])
 def test_products_and_blocks_whatever_is_stored(
-    dtype, accuracy, name, features, stored_rows, layout
+    precision, accuracy, name, features, stored_rows, layout
 ):
     random = np.random.default_rng(0)
     X, gamma = random.normal(size=(90, features)), 0.5 / features
     K = pairwise_kernels(X, metric=name, filter_params=True, gamma=gamma, degree=2, coef0=1)
-    buffers = Buffers(stored_rows * 90 * np.dtype(dtype).itemsize)
-    gram = KernelGram(Kernel(name, gamma, 2, 1), Sample(layout(X), 70), dtype, buffers)
+    buffers = Buffers(stored_rows * 90 * np.dtype(precision.dtype).itemsize)
+    gram = KernelGram(Kernel(name, gamma, 2, 1), Sample(layout(X), 70), precision, buffers)
     a, rows = random.normal(size=70), np.arange(5, 70, 3)
     for vector in (a, 3 * a, np.where(a > 1, 0, 3 * a), 0 * a, -a):
         expected = K[:, :70] @ vector

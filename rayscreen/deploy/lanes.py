@@ -1,0 +1,246 @@
+"""Short vectors for numba, in LLVM's own portable type, for loops that it cannot vectorise unaided.
+
+A `Lanes` value is one cache line of numbers. LLVM keeps it in as many registers as the processor
+needs: one with AVX-512, two with AVX2, four with Neon. Operators work lane by lane, and a scalar
+stands for the same value in every lane.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LINE_BYTES = 64
+_INDEX = ir.IntType(32)
+
+
+def lane_count(dtype: Any) -> int:
+    return LINE_BYTES // np.dtype(dtype).itemsize
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Zeros that begin on a cache line, so that no load straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, aligned(np.zeros(size + LINE_BYTES, np.uint8)))
+
+
+def aligned(memory: Any) -> Any:
+    """The bytes from the first cache line on."""
+    return memory[-memory.__array_interface__["data"][0] % LINE_BYTES :]
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any, count: int | None = None) -> None:
+        self.dtype, self.count = dtype, count or 8 * LINE_BYTES // dtype.bitwidth
+        super().__init__(f"{dtype}x{self.count}")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
+
+
+def _spread(builder: Any, value: Any, count: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, count)(None), value, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, count)(None))
+
+
+def _convert(context: Any, builder: Any, value: Any, given: Any, wanted: Lanes) -> Any:
+    if not isinstance(given, Lanes):
+        return _spread(builder, context.cast(builder, value, given, wanted.dtype), wanted.count)
+    return value if given == wanted else builder.fpext(value, context.get_value_type(wanted))
+
+
+def _call(builder: Any, name: str, lanes: Lanes, result: Any, *arguments: Any) -> Any:
+    """One of LLVM's functions, whose names spell their vector type in place of the braces."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    name = name.format(f"v{lanes.count}f{lanes.dtype.bitwidth}")
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _define(function: Callable[..., Any], build: Callable[..., Any]) -> None:
+    """Teach numba a function of two operands. The result has the wider of their `Lanes` types."""
+
+    def infer(left: Any, right: Any) -> Any:
+        vectors = [each for each in (left, right) if isinstance(each, Lanes)]
+        return max(vectors, key=lambda each: each.dtype.bitwidth, default=None)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = zip(arguments, signature.args, strict=True)
+        return build(
+            builder, *(_convert(context, builder, *p, signature.return_type) for p in pairs)
+        )
+
+    type_callable(function)(lambda _: infer)
+    for operands in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+        lower_builtin(function, *operands)(generate)
+
+
+def larger(left: Any, right: Any) -> Any:
+    """`left` if it is the larger, else `right`, so that a NaN on the left is dropped."""
+    return np.where(left > right, left, right)
+
+
+def smaller(left: Any, right: Any) -> Any:
+    return np.where(left < right, left, right)
+
+
+# Without flags of their own they would get numba's, and reordered sums no longer fit the registers.
+_add, _subtract, _multiply = (
+    partial(build, flags=("contract",))
+    for build in (ir.IRBuilder.fadd, ir.IRBuilder.fsub, ir.IRBuilder.fmul)
+)
+_define(operator.add, _add)
+_define(operator.sub, _subtract)
+_define(operator.mul, _multiply)
+_define(operator.truediv, ir.IRBuilder.fdiv)
+_define(larger, lambda build, x, y: build.select(build.fcmp_ordered(">", x, y), x, y))
+_define(smaller, lambda build, x, y: build.select(build.fcmp_ordered("<", x, y), x, y))
+
+
+@type_callable(abs)
+def _abs_type(_: Any) -> Any:
+    return lambda value: value if isinstance(value, Lanes) else None
+
+
+@lower_builtin(abs, Lanes)
+def _abs(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return _call(builder, "llvm.fabs.{}", signature.return_type, arguments[0].type, *arguments)
+
+
+def _address(context: Any, builder: Any, kinds: Any, values: Any, lanes: Lanes) -> tuple[Any, Any]:
+    """A pointer to the lanes at array[index], and how many entries are left in that row."""
+    array, index = context.make_array(kinds[0])(context, builder, values[0]), values[1]
+    parts = zip(cgutils.unpack_tuple(builder, index), kinds[1], strict=True)
+    indices = [context.cast(builder, *part, types.intp) for part in parts]
+    pointer = cgutils.get_item_pointer(context, builder, kinds[0], array, indices)
+    left = builder.sub(cgutils.unpack_tuple(builder, array.shape)[-1], indices[-1])
+    return builder.bitcast(pointer, context.get_value_type(lanes).as_pointer()), left
+
+
+def _mask(builder: Any, left: Any, lanes: Lanes) -> Any:
+    positions = ir.VectorType(_INDEX, lanes.count)(list(range(lanes.count)))
+    limit = _spread(builder, builder.trunc(left, _INDEX), lanes.count)
+    return builder.icmp_signed("<", positions, limit)
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """The lanes from array[index] on, along the last axis, which must hold that many more."""
+    lanes = Lanes(array.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(
+            _address(context, builder, signature.args, arguments, lanes)[0], align=1
+        )
+
+    return lanes(array, index), generate
+
+
+@intrinsic
+def each(_: Any, array: Any, index: Any) -> Any:
+    """array[index] in every lane."""
+    lanes = Lanes(array.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, _ = _address(context, builder, signature.args, arguments, lanes)
+        element = context.get_value_type(lanes.dtype)
+        return _spread(
+            builder, builder.load(builder.bitcast(pointer, element.as_pointer())), lanes.count
+        )
+
+    return lanes(array, index), generate
+
+
+@intrinsic
+def put(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """The reverse of `load`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, _ = _address(context, builder, signature.args, arguments, lanes)
+        builder.store(arguments[2], pointer, align=1)
+        return context.get_dummy_value()
+
+    return types.none(array, index, lanes), generate
+
+
+def _writer(adds: bool) -> Any:
+    def write(_: Any, array: Any, index: Any, value: Any) -> Any:
+        lanes = Lanes(array.dtype, value.count)
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            pointer, left = _address(context, builder, signature.args, arguments, lanes)
+            new = _convert(context, builder, arguments[2], value, lanes)
+            fits = builder.icmp_signed(">=", left, left.type(lanes.count))
+            with builder.if_else(fits, likely=True) as (whole, ragged):
+                with whole:
+                    total = builder.fadd(builder.load(pointer, align=1), new) if adds else new
+                    builder.store(total, pointer, align=1)
+                with ragged:
+                    place = pointer, _INDEX(1), _mask(builder, left, lanes)
+                    if adds:
+                        old = _call(builder, "llvm.masked.load.{}.p0", lanes, new.type, *place, new)
+                        new = builder.fadd(old, new)
+                    _call(builder, "llvm.masked.store.{}.p0", lanes, ir.VoidType(), new, *place)
+            return context.get_dummy_value()
+
+        return types.none(array, index, value), generate
+
+    return intrinsic(write)
+
+
+# Both take (array, index, lanes), and stop at the end of the array's last axis.
+store, add_to = _writer(adds=False), _writer(adds=True)
+
+
+@intrinsic
+def zeros(_: Any, array: Any) -> Any:
+    """Lanes of the array's type."""
+    lanes = Lanes(array.dtype)
+    return lanes(array), lambda context, *_: context.get_value_type(lanes)(None)
+
+
+@intrinsic
+def total(_: Any, lanes: Any) -> Any:
+    """The sum of the lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        zero = arguments[0].type.element(-0.0)
+        return _call(builder, "llvm.vector.reduce.fadd.{}", lanes, zero.type, zero, arguments[0])
+
+    return lanes.dtype(lanes), generate
+
+
+@intrinsic
+def half_power(_: Any, lanes: Any) -> Any:
+    """2⁻ᵗ for t ≥ 0, by a polynomial that is accurate to the last few bits."""
+    bits = lanes.dtype.bitwidth
+    # The cap on t keeps later products clear of subnormal numbers, which are slow.
+    degree, mantissa, cap = (6, 23, 60.0) if bits == 32 else (10, 52, 500.0)
+    fitted = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=(-0.5, 0.5))
+    series = [1.0, *fitted.convert(kind=np.polynomial.Polynomial).coef[1:].tolist()]
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        t = arguments[0]
+        real, whole = t.type, ir.VectorType(ir.IntType(bits), lanes.count)
+        t = builder.select(builder.fcmp_ordered("<", t, real(cap)), t, real(cap))
+        # Adding this rounds to a whole number, and leaves that number in the low bits.
+        rounder = real(1.5 * 2.0**mantissa)
+        rounded = _add(builder, t, rounder)
+        nearest = _subtract(builder, rounded, rounder)
+        fraction, value = _subtract(builder, nearest, t), real(series[-1])
+        for coefficient in series[-2::-1]:
+            value = _add(builder, _multiply(builder, value, fraction), real(coefficient))
+        exponent = builder.shl(builder.bitcast(rounded, whole), whole(mantissa))
+        return builder.bitcast(builder.sub(builder.bitcast(value, whole), exponent), real)
+
+    return lanes(lanes), generate

@@ -1,0 +1,134 @@
+"""A Cholesky factor L of Q[rows][:, rows] + diag(ρ) that can grow by more rows.
+
+L is kept as `lines` of lanes. A panel is as many rows of L as there are lanes, and has one line
+for each of its columns, followed by the rows of the inverse of its diagonal block. Panels lie one
+after another, so new rows leave the old ones where they are.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rayscreen.deploy.jit import leaf
+from rayscreen.deploy.lanes import each, lane_count, load, put, total, zeros
+from rayscreen.qp.problem import Array
+
+_CHUNK = 128  # lines of two panels, which stay in the fastest cache for all their columns
+
+
+def storage_shape(rows: int, dtype: Any) -> tuple[int, int]:
+    width = lane_count(dtype)
+    return _first_line.py_func(-(-rows // width), width), width
+
+
+@leaf
+def _first_line(panel: int, width: int) -> int:
+    return width * panel * (panel + 3) // 2
+
+
+@leaf
+def extend(Q: Array, rows: Array, penalty: Array, lines: Array, known: int) -> bool:
+    """Take the factor of rows[:known] to that of all `rows`. False if there is none."""
+    width = lines.shape[1]
+    for panel in range(known // width, -(-len(rows) // width)):
+        own, corner = _first_line(panel, width), panel * width
+        _copy_panel(Q, rows, penalty, lines, own, corner)
+        for earlier in range(panel + 1):
+            other, column = _first_line(earlier, width), earlier * width
+            for first in range(0, column, _CHUNK):
+                for lane in range(0, width, 4):
+                    count = min(_CHUNK, column - first)
+                    _subtract(lines, own + column + lane, own + first, other + first, lane, count)
+            if not _divide(lines, own + column, other + column):
+                return False
+        _divide(lines, own + corner + width, own + corner)
+    return True
+
+
+@leaf
+def _copy_panel(Q: Array, rows: Array, penalty: Array, lines: Array, own: int, corner: int) -> None:
+    """The panel's entries, padded as the identity, and another identity to become the inverse."""
+    width = lines.shape[1]
+    count, columns = min(width, len(rows) - corner), min(corner + width, len(rows))
+    for line in range(own + (corner if count == width else 0), own + corner + 2 * width):
+        put(lines, (line, 0), zeros(lines))
+    for first in range(0, columns, 2 * _CHUNK):
+        for lane in range(np.uint64(count)):
+            row = np.uint64(rows[np.uint64(corner) + lane])
+            for k in range(np.uint64(first), np.uint64(min(first + 2 * _CHUNK, columns))):
+                lines[np.uint64(own) + k, lane] = Q[row, np.uint64(rows[k])]
+    for lane in range(width):
+        lines[own + corner + lane, lane] += penalty[rows[corner + lane]] if lane < count else 1
+        lines[own + corner + width + lane, lane] = 1
+
+
+@leaf
+def _subtract(lines: Array, target: int, own: int, other: int, lane: int, count: int) -> None:
+    """From four lines, take `count` earlier columns' products with four rows of another panel."""
+    t0, t1 = load(lines, (target, 0)), load(lines, (target + 1, 0))
+    t2, t3 = load(lines, (target + 2, 0)), load(lines, (target + 3, 0))
+    for k in range(count):
+        z = load(lines, (own + k, 0))
+        t0, t1 = (
+            t0 - z * each(lines, (other + k, lane)),
+            t1 - z * each(lines, (other + k, lane + 1)),
+        )
+        t2 = t2 - z * each(lines, (other + k, lane + 2))
+        t3 = t3 - z * each(lines, (other + k, lane + 3))
+    put(lines, (target, 0), t0)
+    put(lines, (target + 1, 0), t1)
+    put(lines, (target + 2, 0), t2)
+    put(lines, (target + 3, 0), t3)
+
+
+@leaf
+def _divide(lines: Array, target: int, diagonal: int) -> bool:
+    """Multiply a square block by D⁻ᵀ, for a diagonal block D of L. If it is D, factorise it."""
+    width = lines.shape[1]
+    for j in range(width):
+        if target == diagonal:
+            pivot = lines[diagonal + j, j]
+            if not pivot > 0:
+                return False
+            scale = 1 / math.sqrt(pivot)
+        else:
+            scale = 1 / lines[diagonal + j, j]
+        solved = load(lines, (target + j, 0)) * scale
+        put(lines, (target + j, 0), solved)
+        for k in range(j + 1, width):
+            put(
+                lines,
+                (target + k, 0),
+                load(lines, (target + k, 0)) - solved * each(lines, (diagonal + j, k)),
+            )
+    return True
+
+
+@leaf
+def substitute(lines: Array, x: Array) -> None:
+    """x ← (LLᵀ)⁻¹x. `x` is padded with zeros to whole panels."""
+    width = lines.shape[1]
+    for corner in range(0, len(x), width):
+        own = _first_line(corner // width, width)
+        rest = load(x, (corner,)) - _combine(lines, own, x, np.int64(0), corner)
+        for j in range(width):
+            x[np.uint64(corner + j)] = total(load(lines, (own + corner + width + j, 0)) * rest)
+    for corner in range(len(x) - width, -1, -width):
+        own = _first_line(corner // width, width)
+        solved = _combine(lines, own + corner + width, x, corner, width)
+        put(x, (corner,), solved)
+        for j in range(corner):
+            x[np.uint64(j)] -= total(load(lines, (own + j, 0)) * solved)
+
+
+@leaf
+def _combine(lines: Array, first: int, x: Array, start: int, count: int) -> Any:
+    """x[start : start + count] @ lines[first : first + count], for a multiple of four."""
+    s0 = s1 = s2 = s3 = zeros(lines)
+    for k in range(0, count, 4):
+        s0 = s0 + load(lines, (first + k, 0)) * each(x, (start + k,))
+        s1 = s1 + load(lines, (first + k + 1, 0)) * each(x, (start + k + 1,))
+        s2 = s2 + load(lines, (first + k + 2, 0)) * each(x, (start + k + 2,))
+        s3 = s3 + load(lines, (first + k + 3, 0)) * each(x, (start + k + 3,))
+    return (s0 + s1) + (s2 + s3)

@@ -1,0 +1,122 @@
+"""Choosing each round's working set, and between pair steps and splitting on it.
+
+Pair steps suit problems whose multipliers are small. As C grows they need hundreds of steps for
+each free sample, and splitting is far cheaper although it must factorise. The numbers here were
+chosen by measurement; none of them affects the answer.
+"""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from rayscreen.qp.gram import MatrixGram
+from rayscreen.qp.optimality import Census, census, is_free, working_set
+from rayscreen.qp.pairs import MAX_BLOCK
+from rayscreen.qp.problem import Array, Iterate, Options, Problem
+
+_SMALLEST_LIMIT = 2048
+
+
+class Plan(NamedTuple):
+    rows: Array
+    tol: float
+    split: bool
+    size: float  # a typical |aᵢ|
+    noise: float  # a typical residual
+
+
+class Planner:
+    """Plans the rounds of one solve, from what the earlier ones cost."""
+
+    def __init__(self, gram: MatrixGram) -> None:
+        self.gram, self.may_split = gram, True
+        affordable = math.isqrt(gram.block_bytes // gram.dtype.itemsize)
+        self.max_rows = min(MAX_BLOCK, max(_SMALLEST_LIMIT, affordable))
+        self._steps, self._free, self._last_cost = 0, 0, 0.0
+        self._kept = self._queue = _NO_ROWS
+
+    def record(self, plan: Plan, steps: int) -> None:
+        self._steps += steps
+        stepped = min(len(plan.rows), 1.3 * self._free + 200)
+        self._last_cost = 0.0 if plan.split else 0.75 * steps * stepped  # nanoseconds
+
+    def plan(self, problem: Problem, point: Iterate, options: Options) -> Plan:
+        box = problem.lo, problem.hi, problem.epsilon
+        found = Census(*census(point.a, point.guide, problem.p, *box))
+        self._free, noise = found.free, max(found.residual + 0.1 * found.spread, options.tol)
+        n, final, fits = len(point.a), 0.9 * options.tol, found.free + 256 < self.max_rows
+        split = fits and self._is_stiff(found, noise, point, options.tol)
+        extra = _extra_rows(found, n, split, point.guided)
+        if len(self.gram.at_hand) == n <= MAX_BLOCK and options.set_aside:
+            # The compiled loops then choose working sets by themselves, outside the GIL.
+            rows, tol = self.gram.at_hand, final
+        elif n <= self.max_rows and (found.free + extra > 0.55 * n or not options.set_aside):
+            rows, tol = problem.unfixed, final
+        elif not fits:
+            rows = self._some_free(problem, point, min(extra, found.violators + 64))
+            tol = max(0.03 * point.violation, options.tol / 3)
+        else:
+            rows = self._all_free(problem, point, found, extra)
+            near = min(point.violation, noise) if split or len(self._kept) else point.violation
+            tol = (0.02 if split else 0.09) * near
+            tol = tol if tol > 3 * options.tol else final
+        return Plan(rows, tol, split, found.size, noise)
+
+    def _all_free(self, problem: Problem, point: Iterate, found: Census, extra: int) -> Array:
+        # A guided set that left many violators outside lacked some samples, but its own are
+        # still the likeliest to be free; dropping them would undo the neighbour's work.
+        grow = 0 < len(self._kept) < min(found.violators, 8000)
+        extra = min(extra, len(self._kept) if grow else extra, self.max_rows - found.free - 2)
+        box = problem.lo, problem.hi, problem.epsilon
+        rows = working_set(point.a, point.guide, *box, extra, True)
+        if grow and len(grown := np.union1d(rows, self._kept)) <= self.max_rows:
+            rows = grown
+        self._kept = rows if grow or point.guided else _NO_ROWS
+        return rows
+
+    def _some_free(self, problem: Problem, point: Iterate, extra: int) -> Array:
+        """The keenest samples, and the next share of the free ones in a random order.
+
+        The keenest alone lie at the extremes of a few smooth functions, and would zigzag.
+        """
+        a, box = point.a, (problem.lo, problem.hi, problem.epsilon)
+        rows = working_set(a, point.guide, *box, min(extra, self.max_rows // 3), False)
+        if not len(self._queue):
+            free = is_free.py_func(a, *box)
+            self._queue = self._random.permutation(free.nonzero()[0])
+        shares = math.ceil(len(self._queue) / (self.max_rows - len(rows)))
+        share, self._queue = np.split(self._queue, [math.ceil(len(self._queue) / shares)])
+        return np.union1d(rows, share)
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(0)
+
+    def _is_stiff(self, found: Census, noise: float, point: Iterate, tol: float) -> bool:
+        """Whether splitting will beat pair steps. The more samples are free, the more it costs."""
+        n, free = len(point.a), found.free
+        near = point.guided or found.violators < 64 + 0.2 * free + 0.02 * n
+        large = found.size * self.gram.typical > (10 + free / 34) * (noise + 0.18 * found.spread)
+        slow = self._steps > (15 + free / 60) * (free + 100)
+        core = 1.15 * free + 100
+        ahead = self._last_cost * math.log(point.violation / tol) > (core / 480 + 1.7) * core**2
+        return self.may_split and near and (large or slow or ahead)
+
+
+_NO_ROWS = np.empty(0, np.int64)
+
+
+def _extra_rows(found: Census, n: int, split: bool, guided: bool) -> int:
+    """How many samples to take besides the free ones."""
+    free, violators = found.free, found.violators
+    if split and guided:
+        extra = 80 + 1.7 * free + 0.2 * n + 1.5 * violators
+    elif split:
+        extra = 64 + 0.2 * free + 0.015 * n + 1.5 * violators
+    elif guided:
+        extra = 128 + 1.3 * free + 0.08 * n + violators
+    else:
+        extra = 64 + 0.1 * free + 0.015 * n + min(violators, 500 + free + 0.03 * n)
+    return int(min(extra, 2048 + free / 2 + (min(0.2 * n, 4000) if guided else 0.02 * n)))
