@@ -5,7 +5,6 @@ needs: one with AVX-512, two with AVX2, four with Neon. Operators work lane by l
 stands for the same value in every lane.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -23,17 +22,6 @@ _INDEX = ir.IntType(32)
 
 def lane_count(dtype: Any) -> int:
     return LINE_BYTES // np.dtype(dtype).itemsize
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Zeros that begin on a cache line, so that no load straddles two."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    return np.ndarray(shape, dtype, aligned(np.zeros(size + LINE_BYTES, np.uint8)))
-
-
-def aligned(memory: Any) -> Any:
-    """The bytes from the first cache line on."""
-    return memory[-memory.__array_interface__["data"][0] % LINE_BYTES :]
 
 
 class Lanes(types.Type):

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayscreen.deploy.jit import compiled, leaf
+from rayscreen.deploy.jit import brief, compiled, leaf
 from rayscreen.deploy.kernel import Array
-from rayscreen.deploy.lanes import add_to, aligned_zeros, half_power, load, put, store, total, zeros
+from rayscreen.deploy.lanes import add_to, half_power, load, put, store, total, zeros
 
 GROUP = 4
 _STRIP = 32  # panels, which stay in the cache while the rows pass
@@ -26,10 +26,11 @@ class Metric(NamedTuple):
     reach: float
 
 
-@compiled
-def pack(points: Array, out: Array) -> None:
-    """Fill zeros of shape (groups, features + 1, width): each group transposed, then its ½‖x‖²."""
-    features, width = points.shape[1], out.shape[2]
+@brief
+def pack(points: Array, width: int) -> Array:
+    """Shape (groups, features + 1, width): each group of points transposed, then their ½‖x‖²."""
+    features = points.shape[1]
+    out = np.zeros((-(-len(points) // width), features + 1, width), points.dtype)
     for group in range(len(out)):
         for lane in range(min(width, len(points) - group * width)):
             length = 0.0
@@ -38,6 +39,7 @@ def pack(points: Array, out: Array) -> None:
                 out[group, k, lane] = value
                 length += np.float64(value) * value
             out[group, features, lane] = length / 2
+    return out
 
 
 @leaf
@@ -80,9 +82,10 @@ def _differences(rows: Array, group: int, z: Any, k: Any) -> Any:
 
 
 @compiled
-def fill(rows: Array, panels: Array, metric: Metric, tiles: Array, out: Array, start: int) -> None:
+def fill(rows: Array, panels: Array, metric: Metric, out: Array, start: int) -> None:
     """out[:] = K(rows, panels), from the panel `start` on."""
     width = panels.shape[2]
+    tiles = np.empty((GROUP, _STRIP, width), rows.dtype)
     for first in range(start, len(panels), _STRIP):
         stop = min(first + _STRIP, len(panels))
         for group in range(len(rows)):
@@ -99,8 +102,6 @@ def accumulate(
     weights: Array,
     panels: Array,
     metric: Metric,
-    tiles: Array,
-    sums: Array,
     out: Array,
     mirrored: int,
     run: int,
@@ -112,6 +113,8 @@ def accumulate(
     first `mirrored` panels, an entry among them is computed once and serves both of its points.
     """
     width = panels.shape[2]
+    tiles = np.empty((GROUP, _STRIP, width), rows.dtype)
+    sums = np.zeros((_STRIP, width), rows.dtype)
     for first in range(0, len(panels), _STRIP):
         stop = min(first + _STRIP, len(panels))
         groups = min(len(rows), stop * width // GROUP) if mirrored else len(rows)
@@ -134,9 +137,3 @@ def accumulate(
                 for panel in range(first, stop):
                     add_to(out, (panel * width,), load(sums, (panel - first, 0)))
                     put(sums, (panel - first, 0), zeros(sums))
-
-
-def scratch(panels: Array) -> tuple[Array, Array]:
-    """The `tiles` and `sums` for one thread."""
-    both = aligned_zeros((GROUP + 1, _STRIP, panels.shape[2]), panels.dtype)
-    return both[:GROUP], both[GROUP]

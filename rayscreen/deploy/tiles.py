@@ -8,7 +8,7 @@ import numpy as np
 from rayscreen.deploy import panels
 from rayscreen.deploy.jit import compiled
 from rayscreen.deploy.kernel import Array, Kernel, KernelColumns, Points, dense, is_sparse
-from rayscreen.deploy.lanes import aligned_zeros, lane_count
+from rayscreen.deploy.lanes import lane_count
 from rayscreen.deploy.threads import in_parts, own_threads, threads_for
 
 _TILE_ROWS = 256
@@ -79,7 +79,7 @@ class Tiles:
         if self.plain is None:
             squared = kernel.name == "rbf"
             self._metric = panels.Metric(squared, precision.reach if squared else 0.0)
-            self._panels = _packed(points, lane_count(precision.dtype))
+            self._panels = panels.pack(points, lane_count(precision.dtype))
             self._row_cost = self.size * entry_cost(kernel, points, precision)
 
     def fill(self, A: Points, out: Array) -> None:
@@ -130,14 +130,14 @@ class Tiles:
         self._accumulate(self.points[: mirrored * width], weights, out, mirrored)
 
     def _accumulate(self, A: Array, weights: Array, out: Array, mirrored: int) -> None:
-        rows, run = _packed(A, panels.GROUP), self.precision.run
+        rows, run = panels.pack(A, panels.GROUP), self.precision.run
         padded = np.zeros(len(A) + self._panels.shape[2], A.dtype)
         padded[: len(weights)] = weights
         threads = threads_for(len(rows), panels.GROUP * self._row_cost, self.threads)
         totals = [out, *(np.zeros(len(out)) for _ in range(threads - 1))]
 
         def take_share(index: int, _: int) -> None:
-            arguments = rows, padded, self._panels, self._metric, *panels.scratch(self._panels)
+            arguments = rows, padded, self._panels, self._metric
             panels.accumulate(*arguments, totals[index], mirrored, run, (index, threads))
 
         in_parts(take_share, threads, math.inf, threads)
@@ -145,14 +145,8 @@ class Tiles:
             out += other
 
     def _fill(self, A: Array, out: Array, first: int = 0) -> None:
-        rows, (tiles, _) = _packed(A, panels.GROUP), panels.scratch(self._panels)
-        panels.fill(rows, self._panels, self._metric, tiles, out, first // self._panels.shape[2])
-
-
-def _packed(points: Array, width: int) -> Array:
-    packed = aligned_zeros((-(-len(points) // width), points.shape[1] + 1, width), points.dtype)
-    panels.pack(points, packed)
-    return packed
+        rows = panels.pack(A, panels.GROUP)
+        panels.fill(rows, self._panels, self._metric, out, first // self._panels.shape[2])
 
 
 def place(kernel: Kernel, points: Points, centre: Array | None, dtype: Any) -> Points:

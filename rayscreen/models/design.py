@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rayscreen.deploy.kernel import Array, Kernel
+from rayscreen.deploy.kernel import Array, Kernel, is_sparse
 from rayscreen.deploy.machine import Expansion
 from rayscreen.deploy.tiles import DOUBLE, QUICK, SINGLE, Precision, is_compiled
 from rayscreen.models.training import TrainingSet
@@ -60,6 +60,7 @@ def expansion(
     intercepts = np.array([solution.b for solution in solutions])
     if kernel.name == "linear":
         return Expansion(kernel, None, np.array([each.w for each in solutions]).T, intercepts)
-    support = np.flatnonzero(duals if len(solutions) == 1 else duals.any(axis=1))
-    vectors = data.rows[support] if kernel.name == "precomputed" else data.X[support]
-    return Expansion(kernel, vectors, duals[support], intercepts)
+    support = (duals[:, 0] if len(solutions) == 1 else duals.any(axis=1)).nonzero()[0]
+    points = data.rows if kernel.name == "precomputed" else data.X
+    vectors = points[support] if is_sparse(points) else points.take(support, axis=0)
+    return Expansion(kernel, vectors, duals.take(support, axis=0), intercepts)

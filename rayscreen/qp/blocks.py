@@ -85,7 +85,7 @@ class BlockMethod:
                 self.planner.may_split = block.split(options)
         else:
             # Short enough to notice a deadline, and to change to splitting in good time.
-            limit = min(9 * size + 2000, 10**9 // size)
+            limit = min(9 * size + 5000, 10**9 // size)
             block.descend(limit, 40 + size // 13 if options.set_aside else 0)
         point.a[plan.rows] = block.a
         point.used[plan.rows[block.used]] = True

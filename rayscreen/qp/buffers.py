@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy.lanes import LINE_BYTES, aligned
+from rayscreen.deploy.lanes import LINE_BYTES
 from rayscreen.qp.problem import Array
 
 DEFAULT_BUDGET = 1 << 30
@@ -24,7 +24,7 @@ class Buffers:
         held = self._held.get(name)
         if held is None or len(held) < size:
             # Pages that are never touched cost nothing, so leave room to grow.
-            held = self._held[name] = aligned(
-                np.empty(size + min(15 * size, 256 << 20) + LINE_BYTES, np.uint8)
-            )
-        return held[:size].view(dtype).reshape(shape)
+            held = np.empty(size + min(15 * size, 256 << 20) + LINE_BYTES, np.uint8)
+            # From a cache line's start, so that no load of lanes straddles two.
+            held = self._held[name] = held[-held.ctypes.data % LINE_BYTES :]
+        return np.ndarray(shape, dtype, held)

@@ -1,5 +1,6 @@
 """Q as a matrix, for the working-set solver."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -11,6 +12,7 @@ from rayscreen.errors import RayscreenError
 from rayscreen.qp.buffers import Buffers
 from rayscreen.qp.problem import Array
 
+ROUNDING_UNIT = {np.dtype(kind): float(np.finfo(kind).eps) for kind in (np.float32, np.float64)}
 _MOST_SUMMED = 6.0  # times the squares of a fresh product
 
 
@@ -59,14 +61,15 @@ class MatrixGram(ABC):
     """A Gram for the working-set solver. It remembers its last product, so serves one thread."""
 
     def __init__(self, diagonal: Array, columns: int, dtype: Any, buffers: Buffers | None) -> None:
-        if not np.isfinite(diagonal).all():
+        total = float(np.add.reduce(diagonal))
+        if not math.isfinite(total):
             raise RayscreenError(
                 "the kernel's values are not finite: scale the features, or lower gamma or degree"
             )
         size = self.size = len(diagonal)
-        self.diagonal, self.typical = diagonal, float(diagonal.mean())
+        self.diagonal, self.typical = diagonal, total / size
         self.dtype, self.buffers = np.dtype(dtype), buffers or Buffers()
-        self.roundoff = float(np.finfo(dtype).eps)
+        self.roundoff = self.unit = ROUNDING_UNIT[self.dtype]
         self._last, self._product, self._summed = np.zeros(size), np.zeros(columns), 0.0
         self.tol = 0.0  # of the solve that it serves
         self.at_hand = np.empty(0, np.int64)  # rows whose `working_block` costs nothing
@@ -124,7 +127,7 @@ class StoredGram(MatrixGram):
     def __init__(self, matrix: Array, buffers: Buffers | None = None) -> None:
         diagonal = matrix.diagonal().astype(np.float64)
         super().__init__(diagonal, matrix.shape[1], matrix.dtype, buffers)
-        self.matrix = np.require(matrix, requirements=["C", "W"])
+        self.matrix = matrix if matrix.flags.carray else matrix.copy()
         self.at_hand = np.arange(self.size)
 
     def working_block(self, rows: Array) -> Array:

@@ -9,7 +9,7 @@ from rayscreen.deploy.kernel import Kernel, Points, is_sparse, squared_norms
 from rayscreen.deploy.threads import in_parts
 from rayscreen.deploy.tiles import QUICK, Precision, Tiles, add_rows, entry_cost, is_compiled, place
 from rayscreen.qp.buffers import Buffers
-from rayscreen.qp.gram import MatrixGram, StoredGram, gather
+from rayscreen.qp.gram import ROUNDING_UNIT, MatrixGram, StoredGram, gather
 from rayscreen.qp.problem import Array
 
 # A matrix that fits in the processor's caches is computed whole, at once.
@@ -67,7 +67,7 @@ class Sample:
 
     def roundoff(self, kernel: Kernel, precision: Precision) -> float:
         loss = self.single_precision_loss(kernel) * (4 if precision == QUICK else 1)
-        return float(np.finfo(precision.dtype).eps) * loss
+        return ROUNDING_UNIT[np.dtype(precision.dtype)] * loss
 
 
 class KernelGram(MatrixGram):

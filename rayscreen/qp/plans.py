@@ -95,13 +95,16 @@ class Planner:
         return np.random.default_rng(0)
 
     def _is_stiff(self, found: Census, noise: float, point: Iterate, tol: float) -> bool:
-        """Whether splitting will beat pair steps. The more samples are free, the more it costs."""
+        """Whether splitting will beat pair steps. The more samples are free, the more it costs.
+
+        On a few hundred samples, its time in Python counts too.
+        """
         n, free = len(point.a), found.free
         near = point.guided or found.violators < 64 + 0.2 * free + 0.02 * n
-        large = found.size * self.gram.typical > (10 + free / 34) * (noise + 0.18 * found.spread)
-        slow = self._steps > (15 + free / 60) * (free + 100)
+        large = found.size * self.gram.typical > (10 + free / 34 + 12_000 / n) * (noise + 0.18 * found.spread)
+        slow = self._steps > (15 + free / 60) * (free + 100) + 3000
         core = 1.15 * free + 100
-        ahead = self._last_cost * math.log(point.violation / tol) > (core / 480 + 1.7) * core**2
+        ahead = self._last_cost * math.log(point.violation / tol) > (core / 480 + 1.7) * core**2 + 30_000
         return self.may_split and near and (large or slow or ahead)
 
 

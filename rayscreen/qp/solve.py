@@ -161,7 +161,7 @@ class _Solve:
         gram = self.problem.gram
         if not isinstance(gram, MatrixGram):
             return False
-        noise = float(np.finfo(gram.dtype).eps) * gram.typical * math.sqrt(self.a @ self.a)
+        noise = gram.unit * gram.typical * math.sqrt(self.a @ self.a)
         return noise > 10 * self.options.tol and noise > 0.01 * np.abs(self.problem.p).max()
 
     def _solution(self, timed_out: bool) -> Solution:
