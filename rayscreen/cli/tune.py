@@ -8,6 +8,7 @@ from typing import Any
 
 from rayscreen.cli.reading import add_reading_arguments, reading_options
 from rayscreen.cli.terminal import INTERRUPTED
+from rayscreen.deploy.startup import lasting_objects
 from rayscreen.runs.options import LEAVE_ONE_OUT, MAX_FOLDS, TuneOptions
 
 MAX_REPEATS = 100
@@ -106,9 +107,10 @@ def _add_running(add: Callable[..., object]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rayscreen.cli.display import Display
-    from rayscreen.runs.location import settle_options
-    from rayscreen.runs.tune import tune
+    with lasting_objects():
+        from rayscreen.cli.display import Display
+        from rayscreen.runs.location import settle_options
+        from rayscreen.runs.tune import tune
 
     return 0 if tune(settle_options(_given(arguments)), Display()) else INTERRUPTED
 

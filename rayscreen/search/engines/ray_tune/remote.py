@@ -4,7 +4,6 @@ They start before rayscreen's code is on their node, so this module reaches it b
 not import rayscreen at the top. Tune unpickles `SearchWorker` for every trial: keep it small.
 """
 
-import gc
 import importlib
 import platform
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -106,10 +105,6 @@ def _start_worker(config: dict[str, Any]) -> Any:
     session = Path(context.get_temp_dir()) / context.get_session_name()
     folder = session / "rayscreen" / shipment.fingerprint
     shipment.install(folder)
-    gc.disable()  # Imports make objects that stay: collecting among them only delays the start.
-    try:
+    with importlib.import_module("rayscreen.deploy.startup").lasting_objects():
         module = importlib.import_module("rayscreen.search.engines.ray_tune.worker")
         return module.Worker(config, objective, session, folder)
-    finally:
-        gc.freeze()
-        gc.enable()

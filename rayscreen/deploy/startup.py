@@ -1,0 +1,16 @@
+"""A quicker start and end for the processes that are rayscreen's own."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For imports, whose objects stay: collecting garbage among them only takes time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
