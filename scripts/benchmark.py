@@ -18,6 +18,7 @@ BENCHMARKS = {
         searches.untuned,
         searches.small,
         searches.racing,
+        searches.racing_losses,
         fits.cold_fits,
         fits.scaling,
         fits.prediction,

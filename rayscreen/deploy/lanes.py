@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+intrinsic: Any = extending.intrinsic  # its own annotations do not fit how intrinsics are called
 
 LINE_BYTES = 64
 _INDEX = ir.IntType(32)
@@ -73,15 +75,6 @@ def _define(function: Callable[..., Any], build: Callable[..., Any]) -> None:
         lower_builtin(function, *operands)(generate)
 
 
-def larger(left: Any, right: Any) -> Any:
-    """`left` if it is the larger, else `right`, so that a NaN on the left is dropped."""
-    return np.where(left > right, left, right)
-
-
-def smaller(left: Any, right: Any) -> Any:
-    return np.where(left < right, left, right)
-
-
 # Without flags of their own they would get numba's, and reordered sums no longer fit the registers.
 _add, _subtract, _multiply = (
     partial(build, flags=("contract",))
@@ -90,9 +83,6 @@ _add, _subtract, _multiply = (
 _define(operator.add, _add)
 _define(operator.sub, _subtract)
 _define(operator.mul, _multiply)
-_define(operator.truediv, ir.IRBuilder.fdiv)
-_define(larger, lambda build, x, y: build.select(build.fcmp_ordered(">", x, y), x, y))
-_define(smaller, lambda build, x, y: build.select(build.fcmp_ordered("<", x, y), x, y))
 
 
 @type_callable(abs)
@@ -113,12 +103,6 @@ def _address(context: Any, builder: Any, kinds: Any, values: Any, lanes: Lanes) 
     pointer = cgutils.get_item_pointer(context, builder, kinds[0], array, indices)
     left = builder.sub(cgutils.unpack_tuple(builder, array.shape)[-1], indices[-1])
     return builder.bitcast(pointer, context.get_value_type(lanes).as_pointer()), left
-
-
-def _mask(builder: Any, left: Any, lanes: Lanes) -> Any:
-    positions = ir.VectorType(_INDEX, lanes.count)(list(range(lanes.count)))
-    limit = _spread(builder, builder.trunc(left, _INDEX), lanes.count)
-    return builder.icmp_signed("<", positions, limit)
 
 
 @intrinsic
@@ -162,6 +146,11 @@ def put(_: Any, array: Any, index: Any, lanes: Any) -> Any:
 
 
 def _writer(adds: bool) -> Any:
+    def write_at(builder: Any, pointer: Any, new: Any) -> None:
+        builder.store(
+            builder.fadd(builder.load(pointer, align=1), new) if adds else new, pointer, align=1
+        )
+
     def write(_: Any, array: Any, index: Any, value: Any) -> Any:
         lanes = Lanes(array.dtype, value.count)
 
@@ -171,14 +160,11 @@ def _writer(adds: bool) -> Any:
             fits = builder.icmp_signed(">=", left, left.type(lanes.count))
             with builder.if_else(fits, likely=True) as (whole, ragged):
                 with whole:
-                    total = builder.fadd(builder.load(pointer, align=1), new) if adds else new
-                    builder.store(total, pointer, align=1)
-                with ragged:
-                    place = pointer, _INDEX(1), _mask(builder, left, lanes)
-                    if adds:
-                        old = _call(builder, "llvm.masked.load.{}.p0", lanes, new.type, *place, new)
-                        new = builder.fadd(old, new)
-                    _call(builder, "llvm.masked.store.{}.p0", lanes, ir.VoidType(), new, *place)
+                    write_at(builder, pointer, new)
+                with ragged, cgutils.for_range(builder, left) as loop:
+                    first = builder.bitcast(pointer, new.type.element.as_pointer())
+                    entry = builder.gep(first, [loop.index])
+                    write_at(builder, entry, builder.extract_element(new, loop.index))
             return context.get_dummy_value()
 
         return types.none(array, index, value), generate

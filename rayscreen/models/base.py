@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from rayscreen.deploy.kernel import Array, Kernel, Points
 from rayscreen.deploy.machine import Machine
 from rayscreen.deploy.threads import own_threads
-from rayscreen.models.inputs import ACCEPTED, training_set
+from rayscreen.models.inputs import ACCEPTED, is_ready, training_set
 from rayscreen.models.parameters import check_parameter
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
 from rayscreen.qp.buffers import DEFAULT_BUDGET
@@ -147,6 +147,8 @@ class ScreenedEstimator(BaseEstimator, ABC):
 
     def _outputs(self, X: Points) -> Array:
         """The expansion's outputs for rows that a user passed."""
+        if is_ready(self, X):
+            return self.machine_.expansion(X)
         check_is_fitted(self, "machine_")
         return self.machine_.expansion(validate_data(self, X, reset=False, **ACCEPTED))
 

@@ -60,7 +60,7 @@ def expansion(
     intercepts = np.array([solution.b for solution in solutions])
     if kernel.name == "linear":
         return Expansion(kernel, None, np.array([each.w for each in solutions]).T, intercepts)
-    support = (duals[:, 0] if len(solutions) == 1 else duals.any(axis=1)).nonzero()[0]
+    support = np.nonzero(duals[:, 0] if len(solutions) == 1 else duals.any(axis=1))[0]
     points = data.rows if kernel.name == "precomputed" else data.X
     vectors = points[support] if is_sparse(points) else points.take(support, axis=0)
     return Expansion(kernel, vectors, duals.take(support, axis=0), intercepts)

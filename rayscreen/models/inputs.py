@@ -44,6 +44,20 @@ def training_set(
     return TrainingSet(X, y, weights[rows], rows, n_given, n_features, classes, held_out, names)
 
 
+def is_ready(estimator: BaseEstimator, X: Any) -> bool:
+    """Whether validation would pass these rows unchanged. It takes longer than predicting one."""
+    fitted = vars(estimator)
+    return (
+        type(X) is np.ndarray
+        and X.dtype == np.float64
+        and X.flags.c_contiguous
+        and X.shape[1:] == (fitted.get("n_features_in_"),)
+        and "feature_names_in_" not in fitted
+        and X.size > 0
+        and bool(np.isfinite(X).all())
+    )
+
+
 def _stored(X: Points, sparse: bool) -> Points:
     return scipy.sparse.csr_array(X) if sparse else np.ascontiguousarray(dense(X))
 

@@ -60,7 +60,11 @@ class Block:
         gram, plan, size = self.gram, self.plan, len(self.a)
         floor = 4 * gram.roundoff * math.sqrt(size) * gram.diagonal[plan.rows]
         state = self.a.copy(), np.empty(size), np.empty(size)
-        core = Core(*np.zeros((2, size), np.int64), *state, floor, *self.box, plan.noise)
+        # A step moves an estimate by about `noise`, so a wild one would take very many. Only the
+        # whole problem is sure to end with tame residuals.
+        reach = self.box[2] + 2 * plan.noise if size == gram.size else math.inf
+        rows, joins = np.zeros((2, size), np.int64)
+        core = Core(rows, joins, *state, floor, *self.box, plan.noise, reach)
         count = begin(core, self.guide, plan.size or 1.0, self.guided, gram.size)
         return Splitting(self.Q, self.a, self.residual, core, count, self.equality, gram.buffers)
 

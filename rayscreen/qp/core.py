@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayscreen.deploy.jit import brief, leaf
-from rayscreen.qp.optimality import BLOCKED, demanded, is_free, keenness, mark_largest
+from rayscreen.qp.optimality import BLOCKED, clip, demanded, is_free, keenness, mark_largest
 from rayscreen.qp.problem import Array
 
 
@@ -27,6 +27,7 @@ class Core(NamedTuple):
     hi: Array
     epsilon: float
     noise: float  # a typical residual
+    reach: float  # the largest residual that a sample brings into the core
 
 
 @leaf
@@ -44,7 +45,7 @@ def _enrol(core: Core, i: int, residual: float, size: float, late: bool) -> None
         margin = margin if 0 < margin < BLOCKED else 0.0
         penalty = (1.5 * core.noise + 100 * margin if late else 0.85 * core.noise) / size
     core.penalty[i] = penalty + core.floor[i]
-    core.v[i] = a + residual / core.penalty[i]
+    core.v[i] = a + clip(residual, -core.reach, core.reach) / core.penalty[i]
 
 
 @leaf

@@ -100,11 +100,16 @@ class Planner:
         On a few hundred samples, its time in Python counts too.
         """
         n, free = len(point.a), found.free
-        near = point.guided or found.violators < 64 + 0.2 * free + 0.02 * n
-        large = found.size * self.gram.typical > (10 + free / 34 + 12_000 / n) * (noise + 0.18 * found.spread)
+        large = found.size * self.gram.typical > (10 + free / 34 + 12_000 / n) * (
+            noise + 0.18 * found.spread
+        )
         slow = self._steps > (15 + free / 60) * (free + 100) + 3000
         core = 1.15 * free + 100
-        ahead = self._last_cost * math.log(point.violation / tol) > (core / 480 + 1.7) * core**2 + 30_000
+        ahead = (
+            self._last_cost * math.log(point.violation / tol)
+            > (core / 480 + 1.7) * core**2 + 30_000
+        )
+        near = point.guided or found.violators < (1000 if large else 64) + 0.2 * free + 0.02 * n
         return self.may_split and near and (large or slow or ahead)
 
 

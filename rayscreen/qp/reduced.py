@@ -12,7 +12,6 @@ from rayscreen.qp.gram import StoredGram
 from rayscreen.qp.optimality import Census, census, make_feasible, working_set
 from rayscreen.qp.problem import Array, Gram, Iterate, Options, Problem
 
-
 _MOST_CVXOPT_ROWS = 8192
 
 

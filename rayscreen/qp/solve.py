@@ -38,7 +38,11 @@ def solve(
     `known` is the same problem in a narrower box that is already proved. Neither it nor `start`
     can change the answer: (2) is checked on every sample, in the full box.
     """
-    return _Solve(problem, options, start or _rehearsal(problem, options), known or problem).run()
+    if start is not None:
+        warm = _Solve(problem, options, start, known or problem)
+        if not warm.is_worse_than_cold():
+            return warm.run()
+    return _Solve(problem, options, _rehearsal(problem, options), known or problem).run()
 
 
 def _rehearsal(problem: Problem, options: Options) -> Start | None:
@@ -117,6 +121,13 @@ class _Solve:
             self.guide, self.growth = None, 1.0
             self._check()
         return self._solution(timed_out=False)
+
+    def is_worse_than_cold(self) -> bool:
+        """Whether the objective wants a small fraction of the start, as after a long jump in γ."""
+        problem, a = self.problem, self.a
+        if not isinstance(problem.gram, MatrixGram) or self.state.violation <= self.options.tol:
+            return False
+        return 22 * (a @ problem.p - problem.epsilon * np.abs(a).sum()) < a @ self.product
 
     @property
     def estimate(self) -> Array:

@@ -35,7 +35,7 @@ class Agenda:
         # Filling the gaps gives a resumed grid the numbers of an unbroken one.
         self._numbers: Iterator[int] = (n for n in itertools.count() if n not in taken)
         self._chains: list[Chain] = []
-        self._waiting = sampler.total - len(taken)
+        self._waiting = self._at_first = sampler.total - len(taken)
         self._exhausted = False
         self._measured: float | None = None
 
@@ -98,6 +98,10 @@ class Agenda:
             rounds = self._sampler.total / (workers * _ADAPTIVE_ROUNDS)
             return max(1, int(min(worthwhile, rounds, _LARGEST_ADAPTIVE_BATCH)))
         size = min(_BATCH_SECONDS, seconds_left / 4) / cost
+        if self._race and not (overhead or self._budgeted) and self._waiting < self._at_first:
+            # Threads take all batches through a fold together, so they balance without shrinking.
+            share = self._at_first / (2 * workers)
+            return max(1, math.ceil(min(3 * size, share, _LARGEST_BATCH)))
         if self._race:
             # Pruning needs a finished leader, and a better one prunes more: begin small.
             size = min(size, max(_FIRST_RACE_BATCH, self._sampler.total - self._waiting))

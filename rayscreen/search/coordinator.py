@@ -53,7 +53,9 @@ class Coordinator:
         self.leaders: list[TrialResult] = []
         self.leader: racing.Leader | None = None  # only in a race
         self.sampler = sampler
-        self._race = settings.race and objective.can_race
+        self.is_race = settings.race and objective.can_race
+        # Results may come late, unless a sampler learns from them or a budget may end at any time.
+        self.can_wait = not sampler.adaptive and settings.time_budget is None
         self._limit = settings.trial_time_limit or objective.default_time_limit()
         self._running: dict[int, list[Entry]] = {}
         self._batch_numbers = itertools.count()
@@ -125,7 +127,7 @@ class Coordinator:
         tasks, payloads = make_tasks(entries, self.store)
         number = next(self._batch_numbers)
         self._running[number] = entries
-        return Batch(number, tasks, self._limit, seconds_left, self._race, self.leader), payloads
+        return Batch(number, tasks, self._limit, seconds_left, self.is_race, self.leader), payloads
 
     def record(self, report: BatchReport, payload: Any = None) -> None:
         """Take a batch's results, and the payload that leads to its solutions, once only."""
@@ -140,9 +142,10 @@ class Coordinator:
             self._agenda.put_back(list(entries.values()))
         if not finished:
             return
-        usable = ("ok", "unconverged", "pruned")
-        places = {r.number: entry.place for entry, r in finished if r.status in usable}
         if payload is not None:
+            places = {r.number: e.place for e, r in finished if r.status in ("ok", "unconverged")}
+            pruned = ((entry, r) for entry, r in finished if r.status == "pruned")
+            places |= {r.number: entry.place.for_first_fold() for entry, r in pruned}
             self.store.add(payload, report.solution_bytes, places)
         self.store.count(sum(r.source_trial is not None for _, r in finished), len(finished))
         self._agenda.observe(fmean([result.seconds for _, result in finished]))

@@ -72,21 +72,25 @@ def make_tasks(entries: list[Entry], store: SolutionStore) -> tuple[tuple[Task, 
     points = np.array([entry.place.point for entry in entries])
     earlier: dict[Hashable, list[int]] = defaultdict(list)
     last_on_path = {entry.path: entry for entry in sorted(entries, key=_point)}
-    tasks, payloads = [], {}
+    tasks = []
+    payloads: dict[int, object] = {}
     for index, entry in enumerate(entries):
         stored, family = store.nearest(entry.place), earlier[entry.place.family]
-        source = None if stored is None else stored.trial
+        source, least = (None, math.inf) if stored is None else (stored.trial, stored.distance)
         if family:
             squares = distances(points[family], points[index])
             nearest = int(squares.argmin())
-            if stored is None or squares[nearest] < stored.distance:
+            if squares[nearest] < least:
                 source, stored = entries[family[nearest]].candidate.number, None
-        if stored is not None:
-            payloads[id(stored.payload)] = stored.payload
+                least = squares[nearest]
+        pruned = store.nearest(entry.place.for_first_fold())
+        pruned = pruned if pruned is not None and pruned.distance < least else None
+        payloads |= {id(each.payload): each.payload for each in (stored, pruned) if each}
         last = last_on_path[entry.path]
         path_end = None if last is entry else last.setup.model.C
         attached = index > 0 and entry.is_attached_to(entries[index - 1])
-        tasks.append(Task(entry.candidate, entry.setup, source, path_end, entry.fault, attached))
+        known = source, path_end, entry.fault, attached, pruned.trial if pruned else None
+        tasks.append(Task(entry.candidate, entry.setup, *known))
         if entry.fault is None:
             family.append(index)
     return tuple(tasks), list(payloads.values())

@@ -7,6 +7,7 @@ is kept in parts, one for each run of rows, and two candidates are compared part
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -15,9 +16,9 @@ from rayscreen.qp.problem import Array
 PARTS = 32
 FEWEST_TEST_ROWS = 4
 
-_STANDARD_ERRORS = 2.0
+_STANDARD_ERRORS = 2.5
 # Folds that differ this much more than their rows explain are unlike: ordered, grouped or in time.
-_UNLIKE_FOLDS = 1.4
+_UNLIKE_FOLDS = 1.7
 _EXTRA_CAUTION = 1.2
 # For a scorer whose loss cannot be split by rows: a share of the leader's spread over the folds.
 _LEAST_SPREAD = 0.8
@@ -55,14 +56,26 @@ class Leader:
     def beats(self, candidate: Standing, rival: Standing | None = None) -> bool:
         """Whether the folds to come will hardly make up the deficit to it, or else to `rival`."""
         gap, folds = candidate.behind(rival or self.standing), len(candidate.scores)
+        if (deficit := gap.scores.sum() / folds) <= 0:
+            return False
         spread = max(
-            self.caution * math.sqrt(gap.row_variance),
+            self.caution * math.sqrt(gap.row_variance * self._wildness[folds]),
             math.sqrt(gap.fold_variance),
             self.least_spread,
         )
         # The error of a mean of k of the K folds, as an estimate of the mean of all K.
         error = spread * math.sqrt(1 / folds - 1 / len(self.standing.scores))
-        return bool(gap.scores.mean() > _STANDARD_ERRORS * error)
+        return bool(deficit > _STANDARD_ERRORS * error)
+
+    @cached_property
+    def _wildness(self) -> list[float]:
+        """By folds seen: how much more the leader's rows scatter in the folds to come.
+
+        A few rows with large errors can turn a race there, which the first folds cannot show.
+        """
+        variances = self.standing.parts.var(axis=1)
+        pairs = ((variances[:k].mean(), variances[k:].mean()) for k in range(1, len(variances)))
+        return [1.0, *(later / seen if 0 < seen < later else 1.0 for seen, later in pairs), 1.0]
 
 
 def make_leader(finished: Sequence[Standing], by_rows: bool) -> Leader:

@@ -66,6 +66,7 @@ class Task:
     path_end: float | None  # the largest C to come with all else equal
     fault: Exception | None = None  # why its parameters cannot be used
     attached: bool = False  # it shares a costly factorisation with the task before it
+    opening: int | None = None  # a nearer source in the store, for the first fold alone
 
 
 @dataclass(frozen=True)

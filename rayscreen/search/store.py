@@ -40,6 +40,10 @@ class Place:
     family: Hashable
     point: tuple[float, ...]
 
+    def for_first_fold(self) -> "Place":
+        """Where a pruned trial is filed, apart from those that have solved every fold."""
+        return Place(("pruned", self.family), self.point)
+
 
 @dataclass(frozen=True)
 class Neighbour:

@@ -73,7 +73,7 @@ def prediction(folder: Path) -> Iterator[Row]:
     for source, size in (("power_plant", 1500), ("cpu_act", 3000), ("protein", 8000), (100, 3000)):
         X, y = _table(folder, source, 8000)
         ours, peer = (model(gamma="auto").fit(X[:size], y[:size]) for model in (SVR, _intelex()))
-        batch, theirs = (_typical(partial(model.predict, X), 5) for model in (ours, peer))
+        batch, theirs = (_typical(partial(model.predict, X), 41) for model in (ours, peer))
         with tempfile.TemporaryDirectory() as scratch:
             rayscreen.save(ours, Path(scratch, "model.rayscreen"))
             loaded = rayscreen.load(Path(scratch, "model.rayscreen"))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import sklearn.svm
 from joblib import Parallel, delayed
 from sklearn.metrics.pairwise import rbf_kernel
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler, scale
 
@@ -75,14 +76,35 @@ def racing(folder: Path) -> Iterator[Row]:
         for kind, space in _spaces(X).items():
             exact, raced = (_ours(space, FOLDS, race) for race in (False, True))
             full, short = (timed(partial(each.fit, X, scale(y)))[1] for each in (exact, raced))
-            scores = exact.cv_results_["mean_test_score"]
             yield {
                 "workload": f"{name}, {kind}",
                 "exact, s": full,
                 "raced, s": short,
                 "gain": full / short,
-                "winner's loss, %": 100 * (scores[raced.best_index_] / scores.max() - 1),
+                "winner's loss, %": _loss(exact, raced),
             }
+
+
+def racing_losses(folder: Path) -> Iterator[Row]:
+    """What a race's winner loses over ten other shuffles of the folds, on at most 1,000 rows."""
+    for name in SETS | UNTUNED_SETS:
+        X, y = load(folder, name, 1000)
+        losses = []
+        for space, seed in product(_spaces(X).values(), range(1, 11)):
+            folds = KFold(5, shuffle=True, random_state=seed)
+            exact, raced = (_ours(space, folds, race).fit(X, scale(y)) for race in (False, True))
+            losses.append(_loss(exact, raced))
+        yield {
+            "set": name,
+            "races": len(losses),
+            "other winner": np.count_nonzero(losses),
+            "worst loss, %": max(losses),
+        }
+
+
+def _loss(exact: SearchCV, raced: SearchCV) -> float:
+    scores = exact.cv_results_["mean_test_score"]
+    return float(100 * (scores[raced.best_index_] / scores.max() - 1))
 
 
 def _spaces(X: Array) -> dict[str, Any]:

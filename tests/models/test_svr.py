@@ -127,3 +127,14 @@ def test_scikit_learns_estimators_convert_or_are_refused():
         from_sklearn(sklearn.svm.SVC(probability=True))
     with pytest.raises(RayscreenError, match="NuSVR"):
         from_sklearn(sklearn.svm.NuSVR())
+
+
+def test_an_array_that_skips_validation_meets_the_same_refusals():
+    X = np.random.default_rng(0).normal(size=(30, 2))
+    model = SVR().fit(X, X[:, 0])
+    np.testing.assert_array_equal(model.predict(X[:1]), model.predict(X[:1].tolist()))
+    for rows, cause in ((np.full((1, 2), np.nan), "NaN"), (X[:0], "0 sample"), (X[0], "2D")):
+        with pytest.raises(ValueError, match=cause):
+            model.predict(rows)
+    with pytest.raises(ValueError, match="3 features"):
+        model.predict(np.ones((1, 3)))

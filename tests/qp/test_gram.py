@@ -29,3 +29,32 @@ def test_products_and_blocks_whatever_is_stored(
         expected = K[:, :70] @ vector
         np.testing.assert_allclose(gram.all_outputs(vector), expected, atol=100 * accuracy)
     np.testing.assert_allclose(gram.block(rows), K[np.ix_(rows, rows)], accuracy, accuracy)
+
+
+@pytest.mark.parametrize(
+    ("precision", "accuracy"), [(QUICK, 1e-4), (SINGLE, 3e-5), (DOUBLE, 1e-11)]
+)
+@pytest.mark.parametrize("name", ["rbf", "laplacian"])
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("size", [37, 1531])
+def test_products_by_symmetry_and_from_the_last_block(precision, accuracy, name, threads, size):
+    random = np.random.default_rng(size)
+    X = random.standard_t(3, size=(size + 11, 5))  # the far rows cannot use dot products
+    K = pairwise_kernels(X, metric=name, gamma=0.2)
+    gram = KernelGram(Kernel(name, 0.2), Sample(X, size), precision, Buffers(), threads)
+    a = random.normal(size=size) * (np.arange(size) % 10 > 0)
+    np.testing.assert_allclose(gram.all_outputs(a), K[:, :size] @ a, atol=accuracy)
+    rows = np.arange(2, size)
+    gram.working_block(rows)
+    a[rows] += random.normal(size=len(rows))
+    np.testing.assert_allclose(gram.all_outputs(a), K[:, :size] @ a, atol=accuracy)
+
+
+def test_a_small_product_keeps_no_rounding_from_a_large_one():
+    random = np.random.default_rng(0)
+    X, a = random.normal(size=(300, 4)), random.normal(size=300)
+    gram = KernelGram(Kernel("rbf", 0.1), Sample(X, 300), QUICK, Buffers())
+    gram.times(np.where(np.arange(300) < 50, 1e6 * a, a))
+    np.testing.assert_allclose(
+        gram.times(a), pairwise_kernels(X, metric="rbf", gamma=0.1) @ a, atol=2e-5
+    )

@@ -84,3 +84,9 @@ def test_an_indefinite_matrix_ends_at_a_feasible_point(equality):
     problem = Problem(gram, random.normal(size=60), 0.1, -bound, bound, equality)
     solution = solve(problem, Options())
     assert np.abs(solution.a).max() <= 1e3 and objective(problem, solution.a) < 0
+
+
+def test_a_start_far_too_large_is_given_up():
+    problem = instance(*points(0), C=30, gamma=1.0)
+    far = Start(np.resize([30.0, -30.0], 70), problem.width)
+    assert solve(problem, Options(), far).iterations == solve(problem, Options()).iterations

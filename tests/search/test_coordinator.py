@@ -27,7 +27,7 @@ def shipped(value):
 def finish(runner, batch, payloads):
     run = runner.start(shipped(batch), payloads)
     while not run.done:
-        run.step()
+        run.solve(run.steps)
     return shipped(run.report()), run.solutions()
 
 
@@ -99,7 +99,7 @@ def test_a_forfeited_batch_is_beaten_only_by_a_better_leader():
     works.sort(key=lambda work: work[0].tasks[0].candidate.number)
     runs = [runner.start(*work) for work in works[:3]]
     for run in runs:
-        run.step()
+        run.solve(run.steps)
     assert not driver.is_beaten(runs[0].forfeit())
     driver.record(*finish(runner, *works[3]))
     assert [driver.is_beaten(run.forfeit()) for run in runs] == [True, True, False]

@@ -175,3 +175,18 @@ def test_every_family_can_race(model):
     raced, full = search(problem, grid, race=True), search(problem, grid)
     assert "pruned" in {result.status for result in raced.results}
     assert raced.best.score == pytest.approx(full.best.score, rel=2e-3)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_race_goes_on_with_those_that_lost_only_to_a_lucky_start(workers):
+    def lucky(model, X, y):
+        """The largest C is far ahead on the first fold, and last in the end."""
+        C, is_first = model[-1].C, np.array_equal(X, first_fold)
+        return (1.0 if is_first else -9.0) if C == 12 else C / 1000
+
+    X, _ = regression()
+    first_fold = X[next(FOLDS.split(X))[1]]
+    grid = {"C": [float(C) for C in range(1, 13)]}
+    raced = search(objective(scoring=lucky), grid, race=True, workers=workers)
+    assert raced.best.params == {"C": 11}
+    assert len(raced.results) == 12

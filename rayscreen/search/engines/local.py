@@ -1,18 +1,27 @@
 """The local engine: threads in this process, as the solver releases the GIL."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar, cast
 
 from rayscreen.deploy.threads import available_cores, blas_threads
+from rayscreen.search.batch import BatchRun
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.objective import Objective
+from rayscreen.search.race import RaceRun
 from rayscreen.search.records import SearchSettings
-from rayscreen.search.trial import BatchRun, TrialRunner, workspace_bytes
+from rayscreen.search.trial import TrialRunner, workspace_bytes
 
 _WAKE_SECONDS = 0.2  # a wait without end cannot be interrupted on every platform
+# What a race may hold unfinished, and so unlogged, before it starts no further batch.
+_OPEN_SECONDS_FOR_A_CORE = 8.0
+_OPEN_CANDIDATES = 256
+
+_Run = TypeVar("_Run", bound=BatchRun)
 
 
 def run(
@@ -22,17 +31,16 @@ def run(
     announce: Callable[[str], None],
 ) -> None:
     cores = settings.workers or available_cores()
+    scheduler = _Race if coordinator.is_race else _FoldByFold
     with blas_threads(1), ThreadPoolExecutor(cores, thread_name_prefix="rayscreen") as pool:
         try:
-            _Scheduler(coordinator, objective, pool, cores).run()
+            scheduler(coordinator, objective, pool, cores).run()
         except BaseException:
             coordinator.stop("interrupt")  # or leaving the pool would wait for every solve
             raise
 
 
-class _Scheduler:
-    """Hands out a batch fold by fold, so that even one candidate keeps several cores busy."""
-
+class _Scheduler(ABC, Generic[_Run]):
     def __init__(
         self, coordinator: Coordinator, objective: Objective, pool: ThreadPoolExecutor, cores: int
     ) -> None:
@@ -41,10 +49,11 @@ class _Scheduler:
         self._cores = cores
         self._n_folds = len(objective.folds)
         self._runner = TrialRunner(objective, "local", workspace_bytes(cores))
-        self._jobs: dict[Future[None], BatchRun] = {}
+        self._jobs: dict[Future[None], _Run] = {}
         self._finished: SimpleQueue[Future[None]] = SimpleQueue()
-        self._jobs_left: Counter[BatchRun] = Counter()
-        self._load = 0  # jobs running or queued; the threads read it
+        self._open: Counter[_Run] = Counter()  # each with its jobs that are running or queued
+        self._started: Counter[_Run] = Counter()  # and how many of its folds have had one
+        self._folds_left = 0  # of the open batches; the threads read it
 
     def run(self) -> None:
         while True:
@@ -55,43 +64,106 @@ class _Scheduler:
             with suppress(Empty):
                 job = self._finished.get(timeout=_WAKE_SECONDS)
                 job.result()
-                self._finish(self._jobs.pop(job))
+                run = self._jobs.pop(job)
+                self._open[run] -= 1
+                self._folds_left -= 1
+                self._after_job(run)
 
+    @abstractmethod
     def _submit(self) -> bool:
+        """Do something towards the next job. False if there is nothing to do now."""
+
+    @abstractmethod
+    def _after_job(self, run: _Run) -> None: ...
+
+    def _next_run(self) -> _Run | None:
         work = self._coordinator.next_batch(self._cores)
         if work is None:
-            return False
-        run = self._runner.start(*work, self._coordinator.cancel)
-        self._jobs_left[run] = 1 if run.batch.race else self._n_folds
-        self._load += self._jobs_left[run]
-        if run.batch.race:
-            self._watch(self._pool.submit(self._race, run), run)
-        else:
-            for fold in range(self._n_folds):
-                self._watch(self._pool.submit(self._solve, run, fold), run)
-        return True
+            return None
+        run = cast(_Run, self._runner.start(*work, self._coordinator.cancel))
+        self._open[run] = 0
+        self._folds_left += self._n_folds
+        return run
 
-    def _watch(self, job: Future[None], run: BatchRun) -> None:
+    def _start(self, run: _Run, fold: int) -> None:
+        job = self._pool.submit(lambda: run.solve(fold, self._threads()))
         self._jobs[job] = run
+        self._open[run] += 1
+        self._started[run] = fold + 1
         job.add_done_callback(self._finished.put)
 
-    def _finish(self, run: BatchRun) -> None:
-        self._load -= 1
-        self._jobs_left[run] -= 1
-        if not self._jobs_left[run]:
-            del self._jobs_left[run]
-            self._coordinator.record(run.report(), run.solutions())
-
-    def _solve(self, run: BatchRun, fold: int) -> None:
-        run.solve(fold, self._threads())
-
-    def _race(self, run: BatchRun) -> None:
-        while not run.done:
-            run.leader = self._coordinator.leader
-            run.step(self._threads())
+    def _close(self, run: _Run) -> None:
+        self._folds_left -= self._n_folds - self._started.pop(run, 0)
+        del self._open[run]
+        self._coordinator.record(run.report(), run.solutions())
 
     def _threads(self) -> int:
         """Cores for one fit: more than one only when too few jobs are left for all of them."""
         if not self._coordinator.all_handed_out:
             return 1
-        return max(1, self._cores // max(self._load, 1))
+        return max(1, self._cores // max(self._folds_left, 1))
+
+
+class _FoldByFold(_Scheduler[BatchRun]):
+    """Hands out all folds of a batch at once, so that even one candidate keeps cores busy."""
+
+    def _submit(self) -> bool:
+        if (run := self._next_run()) is None:
+            return False
+        for fold in range(self._n_folds):
+            self._start(run, fold)
+        return True
+
+    def _after_job(self, run: BatchRun) -> None:
+        if not self._open[run]:
+            self._close(run)
+
+
+class _Race(_Scheduler[RaceRun]):
+    """Takes many batches through a fold before any takes the next.
+
+    Each candidate then meets the best of them all, and few get past their first fold.
+    """
+
+    def _submit(self) -> bool:
+        if (run := self._choose()) is None:
+            is_held_up = bool(self._open) and not self._jobs
+            if is_held_up:
+                self._after_job(next(iter(self._open)))
+            return is_held_up
+        self._after_job(run)  # the others may have got ahead of it meanwhile
+        if not run.done:
+            self._start(run, self._started[run])
+        return True
+
+    def _choose(self) -> RaceRun | None:
+        idle = [run for run, jobs in self._open.items() if not (jobs or run.done)]
+        if idle and self._coordinator.leader is None and idle[0] is next(iter(self._open)):
+            return idle[0]  # nothing can be pruned until one batch has finished
+        if (not idle or self._has_room()) and (new := self._next_run()) is not None:
+            return new
+        # A core with nothing better to do solves a fold that may prove needless.
+        ahead = [run for run in self._open if self._started[run] < self._n_folds and not run.done]
+        return min(idle or ahead, key=self._started.__getitem__, default=None)
+
+    def _after_job(self, run: RaceRun) -> None:
+        run.prune(self._coordinator.leader, self._open)
+        if not run.done:
+            return
+        ended = [run for run, jobs in self._open.items() if run.done and not jobs]
+        may_wait = self._coordinator.can_wait and len(ended) < len(self._open)
+        for each in ended:
+            each.prune(self._coordinator.leader, self._open)
+            if each.parked and not may_wait:
+                each.resume()
+                self._folds_left += self._started[each] - each.steps
+                self._started[each] = each.steps
+            if each.done and not each.parked:
+                self._close(each)
+
+    def _has_room(self) -> bool:
+        return (
+            self._coordinator.can_wait
+            and sum(len(run.batch.tasks) for run in self._open) < _OPEN_CANDIDATES
+            and sum(run.spent for run in self._open) < _OPEN_SECONDS_FOR_A_CORE * self._cores
+        )

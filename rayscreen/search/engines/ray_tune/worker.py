@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from rayscreen.deploy.threads import blas_threads
 from rayscreen.models.warmup import compile_solver
+from rayscreen.search.race import RaceRun
 from rayscreen.search.records import Batch, Params, Solutions, TrialResult
 from rayscreen.search.trial import TrialRunner
 
@@ -44,9 +45,13 @@ class Worker:
         run = self._runner.start(batch, solutions, cancel)
         with blas_threads(config["cpus"]):
             while not run.done:
-                run.step(config["cpus"])
-                if batch.race and not run.done:
-                    news["forfeit"] = run.forfeit()
+                run.solve(run.steps, config["cpus"])
+                if isinstance(run, RaceRun):
+                    run.prune(batch.leader)
+                    if run.done and run.parked:
+                        run.resume()
+                    if not run.done:
+                        news["forfeit"] = run.forfeit()
         if cancel.is_set():
             self._say(f"stopped {_title(batch)}")
             return {}
