@@ -23,6 +23,7 @@ BENCHMARKS = {
         fits.scaling,
         fits.prediction,
         fits.memory,
+        fits.search_memory,
         fits.first_run,
         command.whole_command,
         cluster.ray_against_local,

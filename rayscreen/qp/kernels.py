@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -95,7 +96,8 @@ class KernelGram(MatrixGram):
             is_compiled(kernel, self.points) and 3 * capacity < size
         ):
             capacity = 0
-        self._stored = buffers.take("rows", (capacity, columns), self.dtype)
+        shape = capacity, columns
+        self._stored = _take_rows(buffers, shape, self.dtype) if capacity else np.empty(shape)
         self._slots, self._used = np.full(size, -1), 0
         self._block = np.empty((0, 0), self.dtype)
 
@@ -115,7 +117,10 @@ class KernelGram(MatrixGram):
 
     def working_block(self, rows: Array) -> Array:
         if rows is not self.at_hand:
-            self.at_hand = rows[:0]  # the buffer is being overwritten, which may be interrupted
+            # The last block is about to be overwritten or freed, and filling may be interrupted.
+            self.at_hand, self._block = rows[:0], np.empty((0, 0))
+            if not len(self._stored):
+                self.buffers.trim("rows", _SMALL)
             self._block = super().working_block(rows)
             self.at_hand = rows
         return self._block
@@ -185,6 +190,13 @@ class KernelGram(MatrixGram):
             self._tiles(self.points[rows]).fill_own(out)
 
 
+def _take_rows(buffers: Buffers, shape: tuple[int, int], dtype: Any) -> Array:
+    """Rows share the budget with smaller blocks than an earlier matrix may have had."""
+    buffers.trim("block", buffers.budget // 3)
+    buffers.trim("factor", buffers.budget // 5)
+    return buffers.take("rows", shape, dtype)
+
+
 def _is_cheap(kernel: Kernel, sample: Sample, precision: Precision) -> bool:
     cost = entry_cost(kernel, sample.points, precision)
     return cost < _CHEAP * np.dtype(precision.dtype).itemsize
@@ -196,7 +208,7 @@ def kernel_gram(
     """The kernel matrix of `sample`, kept in the way that suits its size."""
     shape, dtype = (sample.size, sample.points.shape[0]), np.dtype(precision.dtype)
     if kernel.name == "precomputed":
-        matrix, size = buffers.take("rows", shape, dtype), sample.size
+        matrix, size = _take_rows(buffers, shape, dtype), sample.size
         matrix[:, :size], matrix[:, size:] = sample.points[:size], sample.points[size:].T
         return StoredGram(matrix, buffers)
     # Nearly every row of a costly kernel gets used, and symmetry halves the cost of them all.
@@ -204,7 +216,7 @@ def kernel_gram(
     if math.prod(shape) * dtype.itemsize > (_SMALL if is_cheap else max(_SMALL, buffers.budget)):
         return KernelGram(kernel, sample, precision, buffers, threads)
     points = place(kernel, sample.points, sample.centre, dtype)
-    matrix = buffers.take("rows", shape, dtype)
+    matrix = _take_rows(buffers, shape, dtype)
     Tiles(kernel, points, precision, threads).fill_own(matrix)
     gram = StoredGram(matrix, buffers)
     gram.roundoff = sample.roundoff(kernel, precision)

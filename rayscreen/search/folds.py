@@ -60,7 +60,7 @@ class Fold:
         X = X if issparse(X) else np.asarray(X)
         if X.ndim != 2 or X.shape[0] != X.shape[1]:
             raise RayscreenError(f"A precomputed kernel must be a square matrix, not {X.shape}.")
-        return X[np.ix_(rows, self._train)]
+        return X[rows][:, self._train] if issparse(X) else X[rows].take(self._train, axis=1)
 
 
 class FoldCache:

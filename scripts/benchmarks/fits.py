@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import sklearn.svm
+from sklearn.model_selection import ShuffleSplit
 from sklearn.preprocessing import scale
 
 import rayscreen
@@ -103,6 +104,13 @@ def memory(_: Path) -> Iterator[Row]:
             yield process.submit(_measured_fit, family, size, features).result()
 
 
+def search_memory(_: Path) -> Iterator[Row]:
+    """What one worker adds to its process in a search, beside the budget that it asks Ray for."""
+    for size, features in ((24_000, 10), (18_000, 40)):
+        with ProcessPoolExecutor(1, get_context("forkserver")) as process:
+            yield process.submit(_measured_search, size, features).result()
+
+
 def first_run(_: Path) -> Iterator[Row]:
     """A fresh process that imports the solver and compiles it, or loads it from the cache."""
     code = "from rayscreen.models.warmup import compile_solver; compile_solver()"
@@ -140,6 +148,22 @@ def _fit_times(models: dict[str, Any], X: Array, y: Array, C: float) -> Row:
     return row
 
 
+def _measured_search(size: int, features: int) -> Row:
+    X, y = simulated(size, features)
+    rayscreen.SearchCV(SVR(), {"C": [1.0]}).fit(X[:100], y[:100])
+    space = {"C": [1.0, 200.0], "gamma": [1 / features, 4 / features]}
+    split = ShuffleSplit(1, test_size=0.2, random_state=0)
+    search, before = rayscreen.SearchCV(SVR(), space, cv=split, n_jobs=1, refit=False), _peak()
+    _, seconds = timed(partial(search.fit, X, y))
+    return {
+        "rows": size,
+        "features": features,
+        "seconds": seconds,
+        "added, GiB": _peak() - before,
+        "budget, GiB": SVR().memory_needed(size * 4 // 5, features) / 2**30,
+    }
+
+
 def _typical(work: Callable[[], Any], repeats: int) -> float:
     return median(timed(work)[1] for _ in range(repeats))
 
@@ -154,11 +178,16 @@ def _measured_fit(family: Any, size: int, features: int) -> Row:
     model, seconds = timed(partial(family().fit, *simulated(size, features)))
     if not model.converged_:
         raise RuntimeError(f"{family.__name__} did not converge on {size:,} rows")
-    unit = 2**30 if sys.platform == "darwin" else 2**20  # bytes there, kB elsewhere
     return {
         "model": family.__name__,
         "rows": size,
         "features": features,
         "seconds": seconds,
-        "peak, GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit,
+        "peak, GiB": _peak(),
     }
+
+
+def _peak() -> float:
+    """The most GiB that this process has held."""
+    unit = 2**30 if sys.platform == "darwin" else 2**20  # bytes there, kB elsewhere
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -6,7 +8,7 @@ from sklearn.metrics.pairwise import pairwise_kernels
 from rayscreen.deploy.kernel import Kernel
 from rayscreen.deploy.tiles import DOUBLE, QUICK, SINGLE
 from rayscreen.qp.buffers import Buffers
-from rayscreen.qp.kernels import KernelGram, Sample
+from rayscreen.qp.kernels import KernelGram, Sample, kernel_gram
 
 
 @pytest.mark.parametrize(
@@ -58,3 +60,16 @@ def test_a_small_product_keeps_no_rounding_from_a_large_one():
     np.testing.assert_allclose(
         gram.times(a), pairwise_kernels(X, metric="rbf", gamma=0.1) @ a, atol=2e-5
     )
+
+
+def test_matrices_that_share_buffers_stay_within_one_budget():
+    random, buffers = np.random.default_rng(0), Buffers(64 << 20)
+    wide, narrow = (Sample(random.normal(size=(4000, d)), 4000) for d in (60, 2))
+    tracemalloc.start()
+    for sample in (wide, narrow, wide):
+        kernel_gram(Kernel("rbf", 0.1), sample, QUICK, buffers).working_block(
+            np.arange(4000 if sample is narrow else 10)
+        )
+        sizes = [trace.size for trace in tracemalloc.take_snapshot().traces]
+        assert sum(size > 32 << 20 for size in sizes) == 1
+    tracemalloc.stop()
