@@ -58,8 +58,12 @@ class Leader:
         gap, folds = candidate.behind(rival or self.standing), len(candidate.scores)
         if (deficit := gap.scores.sum() / folds) <= 0:
             return False
+        # Rows with large errors can turn a race, and the leader shows whether any are to come.
+        (seen, later), variance = self._row_variances[folds], gap.row_variance
+        if 0 < seen < later:
+            variance += (later - seen) * min(variance / seen, 1.0)
         spread = max(
-            self.caution * math.sqrt(gap.row_variance * self._wildness[folds]),
+            self.caution * math.sqrt(variance),
             math.sqrt(gap.fold_variance),
             self.least_spread,
         )
@@ -68,14 +72,12 @@ class Leader:
         return bool(deficit > _STANDARD_ERRORS * error)
 
     @cached_property
-    def _wildness(self) -> list[float]:
-        """By folds seen: how much more the leader's rows scatter in the folds to come.
-
-        A few rows with large errors can turn a race there, which the first folds cannot show.
-        """
-        variances = self.standing.parts.var(axis=1)
-        pairs = ((variances[:k].mean(), variances[k:].mean()) for k in range(1, len(variances)))
-        return [1.0, *(later / seen if 0 < seen < later else 1.0 for seen, later in pairs), 1.0]
+    def _row_variances(self) -> list[tuple[float, float]]:
+        """By the number of folds seen: the leader's `row_variance` on those, and on the others."""
+        parts = self.standing.parts
+        each = parts.shape[1] * parts.var(axis=1, ddof=1)
+        split = ((each[:k].mean(), each[k:].mean()) for k in range(1, len(each)))
+        return [(0.0, 0.0), *split, (0.0, 0.0)]
 
 
 def make_leader(finished: Sequence[Standing], by_rows: bool) -> Leader:

@@ -21,7 +21,7 @@ from rayscreen import SearchCV
 
 SETS = {"concrete": None, "airfoil": None, "abalone": None, "wine_white": None, "kin8nm": 4000}
 QUICK_SETS = {"concrete": None, "airfoil": None}
-UNTUNED_SETS = {"qsar_fish": None, "power_plant": 1500, "cpu_act": 1500}
+UNTUNED_SETS = {"qsar_fish": None, "power_plant": 1000, "cpu_act": 1000}
 SMALL_SETS = {"concrete": 200, "qsar_fish": 200, "power_plant": 200}
 RATIOS = ("× GridSearchCV", "× fastest peer")
 
