@@ -49,10 +49,12 @@ class Planner:
         n, final, fits = len(point.a), 0.9 * options.tol, found.free + 256 < self.max_rows
         split = fits and self._is_stiff(found, noise, point, options.tol)
         extra = _extra_rows(found, n, split, point.guided)
+        # A whole block also serves later rounds, but a large one is slow to touch for the first time.
+        most = 0.55 if n < 5000 else 0.85
         if len(self.gram.at_hand) == n <= MAX_BLOCK and options.set_aside:
             # The compiled loops then choose working sets by themselves, outside the GIL.
             rows, tol = self.gram.at_hand, final
-        elif n <= self.max_rows and (found.free + extra > 0.55 * n or not options.set_aside):
+        elif n <= self.max_rows and (found.free + extra > most * n or not options.set_aside):
             rows, tol = problem.unfixed, final
         elif not fits:
             rows = self._some_free(problem, point, min(extra, found.violators + 64))

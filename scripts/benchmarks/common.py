@@ -1,6 +1,7 @@
 """What the benchmarks share: data, timing, the accuracy rule and the standard workloads."""
 
 import sys
+import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -38,6 +39,7 @@ def simulated(rows: int, features: int) -> tuple[Array, Array]:
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    gc.collect()  # or one side could pay for the garbage of another
     start = time.perf_counter()
     return work(), time.perf_counter() - start
 

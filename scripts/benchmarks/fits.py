@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -165,7 +166,7 @@ def _measured_search(size: int, features: int) -> Row:
 
 
 def _typical(work: Callable[[], Any], repeats: int) -> float:
-    return median(timed(work)[1] for _ in range(repeats))
+    return median(timeit.repeat(work, repeat=repeats, number=1))
 
 
 def _python(code: str, folder: str, **variables: str) -> float:
