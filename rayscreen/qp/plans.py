@@ -49,7 +49,7 @@ class Planner:
         n, final, fits = len(point.a), 0.9 * options.tol, found.free + 256 < self.max_rows
         split = fits and self._is_stiff(found, noise, point, options.tol)
         extra = _extra_rows(found, n, split, point.guided)
-        # A whole block also serves later rounds, but a large one is slow to touch for the first time.
+        # A whole block also serves later rounds, but much fresh memory is slow to touch.
         most = 0.55 if n < 5000 else 0.85
         if len(self.gram.at_hand) == n <= MAX_BLOCK and options.set_aside:
             # The compiled loops then choose working sets by themselves, outside the GIL.

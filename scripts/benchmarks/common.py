@@ -1,7 +1,7 @@
 """What the benchmarks share: data, timing, the accuracy rule and the standard workloads."""
 
-import sys
 import gc
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
