@@ -14,6 +14,8 @@ def add_reading_arguments(parser: argparse.ArgumentParser, categorical: bool = T
     add = group.add_argument
     add("--sheet", metavar="NAME", help="sheet of a workbook, by name or position")
     add("--header", type=_header, metavar="ROW", help="row of the column names, or none")
+    add("--skip", action="append", metavar="ROWS", help="leave out these rows, such as 1,2,40-45")
+    add("--keep-rows", action="append", metavar="ROWS", help="samples that look like summaries")
     add("--delimiter", type=_delimiter, metavar="CHAR", help="one character, tab or space")
     add("--encoding", type=_encoding, metavar="NAME", help="such as cp1251 or shift_jis")
     add("--decimal", choices=["point", "comma"], help="the decimal mark in 1.234 or 1,234")
@@ -30,6 +32,8 @@ def reading_options(args: argparse.Namespace) -> "ReadOptions":
     return ReadOptions(
         sheet=args.sheet,
         header=args.header,
+        skip=tuple(args.skip or ()),
+        keep_rows=tuple(args.keep_rows or ()),
         delimiter=args.delimiter,
         encoding=args.encoding,
         decimal=args.decimal,

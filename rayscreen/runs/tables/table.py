@@ -1,8 +1,11 @@
 """What a reading is asked to do, what it gives, and its limits."""
 
+import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from itertools import accumulate
 
 import numpy as np
 import pandas as pd
@@ -33,6 +36,33 @@ class ReadOptions:
     date_order: str | None = None  # "dmy", "mdy" or "ymd"
     missing: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
+    skip: Sequence[int | str] = ()  # row numbers, or lists such as "1,2,40-45"
+    keep_rows: Sequence[int | str] = ()  # likewise: samples that look like summaries
+
+
+class RowSet:
+    """Row numbers as a user lists them."""
+
+    def __init__(self, typed: Sequence[int | str] | int) -> None:
+        items = [typed] if isinstance(typed, str | int) else typed
+        spans = sorted(_span(part) for item in items for part in str(item).split(","))
+        self._firsts = [first for first, _ in spans]
+        self._lasts = list(accumulate((last for _, last in spans), max))
+
+    def __bool__(self) -> bool:
+        return bool(self._firsts)
+
+    def __contains__(self, number: int) -> bool:
+        at = bisect_right(self._firsts, number)
+        return at > 0 and number <= self._lasts[at - 1]
+
+
+def _span(typed: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(\d{1,18})\s*(?:[-–]\s*(\d{1,18})\s*)?", typed)
+    first, last = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if not 1 <= first <= last:
+        raise RayscreenError(f"{typed!r} is not a row from 1 on; list rows as in 1,2,40-45")
+    return first, last
 
 
 @dataclass(frozen=True)
@@ -52,7 +82,7 @@ class Source:
     blocks: Iterator[Block]
     notes: list[str] = field(default_factory=list)  # grows while the blocks are read
     delimiter: str | None = None
-    categorical: frozenset[str] = frozenset()
+    categorical: frozenset[str] = frozenset()  # text by the file's own declaration
     target: str | None = None
 
 
