@@ -11,7 +11,8 @@ import numpy as np
 from sklearn import get_config
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.metrics import check_scoring, get_scorer_names
-from sklearn.utils.metadata_routing import get_routing_for_object
+from sklearn.pipeline import Pipeline
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object
 
 from rayscreen.errors import RayscreenError
 from rayscreen.qp.problem import Array
@@ -34,7 +35,8 @@ class Rows:
 class _Scorer:
     call: Callable[..., Any]
     formula: formulas.Formula | None
-    takes: frozenset[str]  # the names in Rows.params that it is given
+    takes: dict[str, str]  # for each of its arguments, the name in Rows.params
+    weights: str | None  # the name in Rows.params of what weighs its rows
 
 
 class Scoring:
@@ -60,6 +62,10 @@ class Scoring:
         """The scorers that cannot be given `param`."""
         return [name for name, scorer in self._scorers.items() if param not in scorer.takes]
 
+    def weights(self, rows: Rows) -> Array | None:
+        """Of the rows, in the score that steers."""
+        return _weights(self._scorers[self.primary(self._scorers)], rows)
+
     def primary(self, names: Mapping[str, Any]) -> str:
         """Which of `names` steers. A callable's names are known only from what it returns."""
         return self._primary if self._primary in names else next(iter(names))
@@ -83,10 +89,9 @@ class Scoring:
         for name, scorer in self._scorers.items():
             try:
                 if scorer.formula is not None:
-                    weights = rows.params["sample_weight"] if scorer.takes else None
-                    scores[name] = scorer.formula(rows.truth, predicted, weights)
+                    scores[name] = scorer.formula(rows.truth, predicted, _weights(scorer, rows))
                 else:
-                    params = {key: rows.params[key] for key in scorer.takes}
+                    params = {key: rows.params[given] for key, given in scorer.takes.items()}
                     scores |= _as_scores(name, scorer.call(fitted, rows.X, rows.y, **params))
             except Exception as error:
                 errors.append(error)
@@ -141,16 +146,36 @@ def _make_scorer(estimator: Any, spec: Any, params: set[str]) -> _Scorer:
         )
     call = check_scoring(estimator, spec)
     known = formulas.CLASSIFICATION if is_classifier(estimator) else formulas.REGRESSION
-    takes = frozenset(_accepted(call, params))
-    formula = known.get(_metric_name(estimator, spec)) if takes <= {"sample_weight"} else None
-    return _Scorer(call, formula, takes)
+    transformed = False
+    if params and get_config()["enable_metadata_routing"]:
+        takes = for_metric = _routed(call, params)
+        # A Pipeline's own `score` routes once more: to its transformers, and to its last step.
+        while spec is None and isinstance(estimator, Pipeline):
+            *steps, estimator = (step for _, step in estimator.steps)
+            routes = map(get_routing_for_object, steps)
+            transformed |= any(route.consumes("transform", params) for route in routes)
+            for_metric = _routed(estimator, params)
+    else:
+        takes = for_metric = {name: name for name in _accepted(call, params)}
+    is_plain = for_metric.keys() <= {"sample_weight"} and not transformed
+    formula = known.get(_metric_name(estimator, spec)) if is_plain else None
+    return _Scorer(call, formula, takes, for_metric.get("sample_weight"))
+
+
+def _weights(scorer: _Scorer, rows: Rows) -> Array | None:
+    return None if scorer.weights is None else np.asarray(rows.params[scorer.weights], dtype=float)
+
+
+def _routed(scorer: Any, params: set[str]) -> dict[str, str]:
+    """The arguments that metadata routing gives to `score`, each with the caller's name for it."""
+    mapping = MethodMapping().add(caller="score", callee="score")
+    router = MetadataRouter(owner="SearchCV").add(scorer=scorer, method_mapping=mapping)
+    return dict(router.route_params(caller="score", params={n: n for n in params}).scorer.score)
 
 
 def _accepted(scorer: Any, params: set[str]) -> set[str]:
     if not params:
         return params
-    if get_config()["enable_metadata_routing"]:
-        return get_routing_for_object(scorer).consumes("score", params)
     if hasattr(scorer, "get_metadata_routing"):
         # One of scikit-learn's: its requests name the arguments of the metric inside it.
         requests = getattr(scorer.get_metadata_routing(), "score", None)

@@ -166,7 +166,11 @@ class SearchCV(GridSearchCV):
         """The arguments of `fit` that are for the estimator, the scorers and the splitter."""
         if get_config()["enable_metadata_routing"]:
             routed = process_routing(self, "fit", **params)
-            return routed.estimator.fit, routed.scorer.score, routed.splitter.split
+            # The scorers' arguments keep the caller's names, as each scorer has its own aliases.
+            names = {name: name for name, value in params.items() if value is not None}
+            scored = process_routing(self, "fit", **names).scorer.score.values()
+            score_params = {name: params[name] for name in scored}
+            return routed.estimator.fit, score_params, routed.splitter.split
         fit_params = {name: value for name, value in params.items() if name != "groups"}
         weights = params.get("sample_weight")
         score_params = {} if weights is None else {"sample_weight": weights}
