@@ -6,13 +6,14 @@ Equation numbers refer to docs/maths.md.
 """
 
 import math
-import time
 from dataclasses import dataclass, field
 from threading import Event
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rayscreen.qp import clock
 
 Array = NDArray[Any]
 
@@ -69,11 +70,11 @@ class Options:
     prove: bool = True
     set_aside: bool = True
     max_iter: int = -1
-    deadline: float = math.inf  # on time.monotonic()
+    deadline: float = math.inf  # on clock.now()
     cancel: Event | None = None
 
     def expired(self) -> bool:
-        return time.monotonic() > self.deadline or bool(self.cancel and self.cancel.is_set())
+        return clock.now() > self.deadline or bool(self.cancel and self.cancel.is_set())
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,13 +6,13 @@ whole path.
 
 import math
 import threading
-import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from sklearn import config_context
 
 from rayscreen.models.training import TrainContext
+from rayscreen.qp import clock
 from rayscreen.qp.problem import Start
 from rayscreen.search import racing
 from rayscreen.search.evaluation import FoldResult, loss_parts, score_fit, sum_up
@@ -58,7 +58,7 @@ class BatchRun:
         self._objective = runner.objective
         self._stored = stored
         self._cancel = cancel
-        self._end = time.monotonic() + batch.seconds_left
+        self._end = clock.now() + batch.seconds_left
         self._n_folds = len(self._objective.folds)
         self._solved = [False] * (self._n_folds + 1)
         self._lock = threading.Lock()
@@ -79,7 +79,7 @@ class BatchRun:
     def solve(self, index: int, threads: int = 1) -> None:
         """Threads may call this at the same time for different folds."""
         walk = _Walk(index, threads)
-        overdue = time.monotonic() + self._allowance(index)
+        overdue = clock.now() + self._allowance(index)
         with config_context(**self._objective.config):
             for position, trial in enumerate(self._trials.values()):
                 if position and not trial.task.attached:
@@ -103,7 +103,7 @@ class BatchRun:
         return [t for t in self._trials.values() if _is_over(t)]
 
     def _stopped(self) -> bool:
-        return self._cancel.is_set() or time.monotonic() >= self._end
+        return self._cancel.is_set() or clock.now() >= self._end
 
     def _live(self) -> list[Trial]:
         return [trial for trial in self._trials.values() if not trial.dropped]
@@ -124,14 +124,14 @@ class BatchRun:
 
     def _advance(self, trial: Trial, walk: _Walk) -> bool:
         """Solve the trial on the walk's fold. False if the batch ran out of time instead."""
-        began = time.monotonic()
+        began = clock.now()
         if self._stopped() or began >= walk.deadline:
             return False
         try:
             result = self._evaluate(trial, walk)
         except Exception as error:
-            result = FoldResult("failed", fit_time=time.monotonic() - began, exception=error)
-        if result.status == "timed_out" and (self._stopped() or time.monotonic() >= walk.deadline):
+            result = FoldResult("failed", fit_time=clock.now() - began, exception=error)
+        if result.status == "timed_out" and (self._stopped() or clock.now() >= walk.deadline):
             return False
         self._keep(trial, walk.index, result)
         if result.starts:
@@ -155,12 +155,12 @@ class BatchRun:
         return starts
 
     def _evaluate(self, trial: Trial, walk: _Walk) -> FoldResult:
-        task, model, began = trial.task, trial.task.setup.model, time.monotonic()
+        task, model, began = trial.task, trial.task.setup.model, clock.now()
         if task.fault is not None:
             return FoldResult("failed", exception=task.fault)
         fold = self._runner.folds.get(task.setup, walk.index)
         # Shared preprocessing is not held against the candidate that happens to come first.
-        prepared = time.monotonic()
+        prepared = clock.now()
         time_left = self.batch.trial_time_limit - trial.spent
         context = TrainContext(
             starts=self._starts(trial, walk.index, walk.previous),
@@ -171,7 +171,7 @@ class BatchRun:
             cancel=self._cancel,
         )
         fit = model.train(fold.data, context)
-        trained = time.monotonic()
+        trained = clock.now()
         result = score_fit(self._objective, model, fold, fit)
         result.fit_time, result.solve_time = trained - began, trained - prepared
         if self.batch.race and result.status == "ok" and result.scores:
@@ -194,6 +194,7 @@ class BatchRun:
                 status="pruned" if trial.pruned or not _is_over(trial) else None,
                 source_trial=trial.source,
                 worker=self._runner.worker,
+                time_limit=self.batch.trial_time_limit if _timed_out(trial) else 0.0,
             )
             for trial in trials
         )
@@ -204,6 +205,10 @@ class BatchRun:
 
 
 _UNSOLVED = FoldResult()
+
+
+def _timed_out(trial: Trial) -> bool:
+    return any(fold.status == "timed_out" for fold in trial.folds)
 
 
 def _is_over(trial: Trial) -> bool:

@@ -4,12 +4,12 @@ import heapq
 import itertools
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+from rayscreen.qp import clock
 from rayscreen.search import racing
 from rayscreen.search.agenda import Agenda
 from rayscreen.search.evaluation import standing_of
@@ -60,21 +60,30 @@ class Coordinator:
         self._running: dict[int, list[Entry]] = {}
         self._batch_numbers = itertools.count()
         self._stopped_by: StopReason | None = None
-        self._accept(list(earlier))
+        kept: list[TrialResult] = []
+        again: list[TrialResult] = []
+        for result in earlier:
+            has_more_time = result.status == "timed_out" and result.time_limit < self._limit
+            (again if has_more_time else kept).append(result)
+        self._accept(kept)
+        self._logged = len(kept) + len(again)
         self._resumed = len(self.results)
-        self._spent_before = max((r.finished_at for r in self.results.values()), default=0.0)
-        self._agenda = Agenda(objective, sampler, settings, set(self.results))
+        self._spent_before = max((r.finished_at for r in kept + again), default=0.0)
+        self._agenda = Agenda(objective, sampler, settings, {r.number for r in kept + again})
+        for result in reversed(again):
+            sampler.reserve(result.params)
+            self._agenda.put_back([make_entry(objective, Candidate(result.number, result.params))])
         self._budget = settings.time_budget or math.inf
         self._began: float | None = None
 
     @property
     def total(self) -> int:
-        return max(self.sampler.total, len(self.results))
+        return max(self.sampler.total, self._logged)
 
     @property
     def elapsed(self) -> float:
         """Since the first batch went out, so that Ray's start-up is not in the budget."""
-        return 0.0 if self._began is None else time.monotonic() - self._began
+        return 0.0 if self._began is None else clock.now() - self._began
 
     @property
     def stopped_by(self) -> StopReason | None:
@@ -123,7 +132,7 @@ class Coordinator:
             return None
         if not entries:
             return None
-        self._began = self._began or time.monotonic()
+        self._began = self._began or clock.now()
         tasks, payloads = make_tasks(entries, self.store)
         number = next(self._batch_numbers)
         self._running[number] = entries

@@ -1,7 +1,6 @@
 """Training and scoring one candidate on one fold, and summing up its folds."""
 
 import math
-import time
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from rayscreen.errors import RayscreenError
 from rayscreen.models.training import Fit
+from rayscreen.qp import clock
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search import formulas, racing, wrappers
 from rayscreen.search.folds import Fold, scoring_rows, take
@@ -50,7 +50,7 @@ def _decisions(fit: Fit) -> Array:
 def score_fit(objective: Objective, model: Any, fold: Fold, fit: Fit) -> FoldResult:
     if fit.timed_out:
         return FoldResult("timed_out")
-    began, scoring = time.perf_counter(), objective.scoring
+    began, scoring = clock.now(), objective.scoring
     status: Status = "ok" if fit.converged else "unconverged"
     result = FoldResult(status, starts=fit.starts, proved=fit.proved, set_aside=fit.set_aside)
     predicted = fitted = None
@@ -64,7 +64,7 @@ def score_fit(objective: Objective, model: Any, fold: Fold, fit: Fit) -> FoldRes
         result.answers = (predicted, decisions, fit.machine.classes)
     else:
         result.scores, errors = scoring.score(fold.test, predicted, fitted)
-    result.score_time = time.perf_counter() - began
+    result.score_time = clock.now() - began
     if objective.train_scores:
         if scoring.needs_predictions:
             final = wrappers.unwrap(fitted)[1]
@@ -83,7 +83,8 @@ def loss_parts(objective: Objective, fold: Fold, fit: Fit, scores: dict[str, flo
         losses = (truth != predicted).astype(float)
     else:
         losses = formulas.row_losses(scoring.metric, truth, predicted)
-    losses *= fold.test.params.get("sample_weight", 1.0)
+    if (weights := scoring.weights(fold.test)) is not None:
+        losses *= weights
     loss = scoring.loss(scores[scoring.primary(scores)])
     return racing.split_loss(losses, loss, min(racing.PARTS, objective.test_rows))
 

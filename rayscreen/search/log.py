@@ -79,19 +79,21 @@ class TrialLog:
         return seed
 
     def read(self) -> list[TrialResult]:
-        """The finished trials in the order in which they finished."""
-        results = []
+        """The trials in the order in which they finished. One that ran again counts once."""
+        results: dict[int, TrialResult] = {}
         for number, line in enumerate(self._whole_lines().splitlines(), 1):
             try:
                 fields = json.loads(line)
                 params = self._space.params_of(fields.pop("params"))
-                results.append(_checked(TrialResult(params=params, **fields)))
+                result = _checked(TrialResult(params=params, **fields))
             except (ValueError, TypeError, KeyError, AttributeError) as error:
                 raise RayscreenError(
                     f"line {number} of {self._folder / LOG} is damaged: delete that line, and a "
                     "resume runs its trial again"
                 ) from error
-        return results
+            results.pop(result.number, None)
+            results[result.number] = result
+        return list(results.values())
 
     def begin(self, header: dict[str, Any], earlier: Iterable[TrialResult]) -> None:
         """Write the header, cut a half-written line off the log, and bring the table into line."""
@@ -142,7 +144,7 @@ class TrialLog:
 
 
 def _checked(result: TrialResult) -> TrialResult:
-    numbers = (result.score, result.seconds, result.finished_at)
+    numbers = (result.score, result.seconds, result.finished_at, result.time_limit)
     if not isinstance(result.number, int) or not all(isinstance(n, int | float) for n in numbers):
         raise TypeError("a number is expected")
     return result

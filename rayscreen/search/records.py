@@ -49,6 +49,7 @@ class TrialResult:
     worker: str = ""
     finished_at: float = 0.0  # seconds into the search, counting its earlier sittings
     loss_parts: list[list[float]] = field(default_factory=list)  # by fold, for a race
+    time_limit: float = 0.0  # the one that it ran into, if it timed out
 
     @property
     def seconds(self) -> float:

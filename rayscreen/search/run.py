@@ -13,6 +13,7 @@ from typing import Any
 
 from rayscreen.errors import RayscreenError
 from rayscreen.models.warmup import compile_solver
+from rayscreen.qp import clock
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.identity import identify
 from rayscreen.search.log import TrialLog, lock_folder
@@ -54,6 +55,7 @@ def run_search(
     _check_settings(settings)
     _check_names(objective, space)
     with ExitStack() as stack:
+        stack.enter_context(clock.ticking())
         if settings.folder is None:
             coordinator = Coordinator(objective, _make_sampler(space, settings), settings)
         else:
@@ -117,7 +119,7 @@ def _with_log(
         "seed": seed,
         "identity": identity,
     }
-    log.begin(header, earlier)
+    log.begin(header, coordinator.results.values())
     coordinator.listeners.append(lambda progress: log.append(progress.latest))
     return coordinator
 

@@ -1,7 +1,6 @@
 """Seeded paths of all five estimators through one workspace, and what they once got wrong."""
 
 import pickle
-import time
 
 import numpy as np
 import pytest
@@ -87,7 +86,7 @@ def test_a_huge_gamma_on_many_unscaled_features_agrees_with_libsvm():
 def test_a_passed_deadline_is_reported(model):
     X = np.random.default_rng(4).normal(size=(90, 3))
     data = model.prepare(X, np.arange(90) % 3, held_out=X[:5])
-    fit = model.train(data, TrainContext(deadline=time.monotonic() - 1))
+    fit = model.train(data, TrainContext(deadline=0.0))
     assert fit.timed_out and not fit.converged
     assert np.isfinite(fit.held_out).all()
 

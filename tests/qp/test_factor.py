@@ -1,6 +1,5 @@
 """The linear path, judged by the duality gap and by cvxopt on the primal."""
 
-import time
 import tracemalloc
 
 import cvxopt
@@ -121,7 +120,7 @@ def test_stops_at_its_limits_with_a_feasible_point(kind):
     a, iterations = solve_factored(problem, start, Options(max_iter=3))
     assert iterations == 3 and violation(problem, a, 1e-3) > 1e-3
     assert_feasible(problem, a)
-    assert solve_factored(problem, start, Options(deadline=time.monotonic() - 1))[1] == 0
+    assert solve_factored(problem, start, Options(deadline=0.0))[1] == 0
 
 
 def test_an_unreachable_tolerance_ends_at_the_best_point():

@@ -52,6 +52,10 @@ class Sampler(ABC):
             self._told.add(key)
             self.learn(params, score if score is not None and math.isfinite(score) else -math.inf)
 
+    def reserve(self, params: Params) -> None:
+        """Count a candidate as given out, though it was never asked for."""
+        self._seen.add(self.space.key(params))
+
     def is_new(self, params: Params) -> bool:
         return self.space.key(params) not in self._seen
 
