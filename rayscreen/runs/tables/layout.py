@@ -3,8 +3,9 @@
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, dropwhile, islice
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain, dropwhile, islice, pairwise, repeat
 from statistics import median
 
 import numpy as np
@@ -13,15 +14,26 @@ import pyarrow as pa
 from rayscreen.deploy.cells import MISSING_WORDS, fold
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.gaps import Gaps
-from rayscreen.runs.tables.table import Block, ReadOptions, Row, Source, block_rows, check_size
+from rayscreen.runs.tables.summaries import TOTAL
+from rayscreen.runs.tables.table import (
+    Block,
+    ReadOptions,
+    Row,
+    RowSet,
+    Samples,
+    Source,
+    block_rows,
+    check_size,
+    distinct_names,
+    keeps_empty_rows,
+)
 
 HEAD_ROWS = 400
 FOOTER_ROWS = 50
-VALUE = re.compile(r"[-+−($€£¥\s]*[.,]?\d(?:[-+\d.,:/'%)$€£\sTZ]|[eE][-+]?\d)*")
+NAMED_CELLS = 20_000  # how far to look for a model's names
+VALUE = re.compile(r"(?:[<>≤≥]=?)?[-+−($€£¥\s]*[.,]?\d(?:[-+\d.,:/'%)$€£\sTZ]|[eE][-+]?\d)*")
 UNIT = re.compile(r"|-+|units?|[(\[].*[)\]]")
-TOTAL = re.compile(
-    r"(grand |sub)?totals?|totale|totaal|sum|summe|somme|suma|gesamt|итого|合计|合計|mean|average"
-)
+SUMMARY = re.compile(f"{TOTAL}|mean|average")
 
 
 @dataclass(frozen=True)
@@ -62,36 +74,192 @@ class Shape:
         return self.is_full(cells) and bool(values) and not words and not _is_comment(cells)
 
 
-def find_table(form: str, rows: Iterator[Row], options: ReadOptions, keep_empty: bool) -> Source:
-    """The table in the rows of a text file or a worksheet."""
+@dataclass(frozen=True)
+class Top:
+    """The first rows, divided into titles, names and what follows them."""
+
+    shape: Shape
+    titles: list[Row]
+    header: list[Row]  # none, one, or a row of groups and a row of names
+    names: list[str]
+    body: list[Row]
+
+
+def find_table(
+    form: str,
+    rows: Iterator[Row],
+    options: ReadOptions,
+    wanted: Sequence[str] | None,
+    samples: Samples,
+) -> Source:
+    """The table in the rows of a text file or a worksheet. `wanted` are a model's columns."""
     if options.header:
         rows = dropwhile(lambda row: row[0] < (options.header or 0), rows)
-    gaps = Gaps(keep_empty)
+    if skip := RowSet(options.skip):
+        rows = (row for row in rows if row[0] not in skip)
+    gaps = Gaps(keeps_empty_rows(wanted))
     rows = gaps.take_out(rows)
     head = list(islice(rows, HEAD_ROWS))
     if not head:
         raise RayscreenError(f"there is no row {options.header}" if options.header else "no data")
+    top = _top_for_model(head, options, wanted) if wanted else _top(head, options)
+    shape, body = top.shape, top.body
+    notes = [f"Skipped {_span(top.titles)} above the table."] if top.titles else []
+    if len(top.header) > 1:
+        notes.append(f"Joined the names of rows {top.header[0][0]} and {top.header[1][0]}.")
+    if top.header:
+        body = _below_units(top, samples, notes)
+        _check_width(top, body)
+    data = _without_footer(chain(body, rows), shape, body, samples, notes)
+    last = max((number for number, _ in head[: len(head) - len(body)]), default=0)
+    data = gaps.settle(data, last, shape.width, notes)
+    repeated = [cells for _, cells in head[len(top.titles) : len(head) - len(body)]]
+    return Source(form, top.names, to_blocks(data, top.names, repeated), notes)
+
+
+def _top(head: list[Row], options: ReadOptions) -> Top:
     shape = Shape.of(head, options)
     at = _find_header(head, shape) if options.header is None else 0 if options.header else None
     if at is None:
-        titles = head[: _count_titles(head, shape)]
-        body, names = head[len(titles) :], [""] * shape.width
+        count = _count_titles(head, shape)
+        return Top(shape, head[:count], [], [""] * shape.width, head[count:])
+    return _two_rows(head, at, shape) or _one_row(head, at, shape)
+
+
+def _top_for_model(head: list[Row], options: ReadOptions, wanted: Sequence[str]) -> Top:
+    """As `_top`, but a row that holds the model's names is the header, whatever it looks like."""
+    spelt = {_name_key(name): name for name in wanted}
+
+    def found(top: Top) -> int:
+        return len(spelt.keys() & map(_name_key, distinct_names(top.names))) if top.header else 0
+
+    at = _row_with_names(head[:1] if options.header else head, set(spelt))
+    if at is None or options.header == 0:
+        tops = [_top(head, options)]
     else:
-        titles, body = head[:at], head[at + 1 :]
-        names = _names(head[at][1], body, shape)
-        _complete_names(names, titles)
-    notes = [f"Skipped {_span(titles)} above the table."] if titles else []
-    while at is not None and len(body) > 1 and _is_units(body, shape):
-        notes.append(f"Skipped row {body.pop(0)[0]}, which holds units and no numbers.")
-    data = _without_footer(chain(body, rows), shape, body, notes)
-    top = max((number for number, _ in head[: len(head) - len(body)]), default=0)
-    data = gaps.settle(data, top, shape.width, notes)
-    return Source(form, names, to_blocks(data, names), notes)
+        tops = [_one_row(head, at, Shape.of(head[at + 1 :] or head, options))]
+        with suppress(RayscreenError):
+            tops.insert(0, _top(head, options))
+    top = max(tops, key=found)
+    # A spreadsheet saves the name 900.0 as 900.
+    taken = set(top.names)
+    usual = [
+        spelt.get(_name_key(name), name) if VALUE.fullmatch(name) else name for name in top.names
+    ]
+    return replace(
+        top, names=[a if b in taken else b for a, b in zip(top.names, usual, strict=True)]
+    )
 
 
-def to_blocks(rows: Iterator[Row], names: Sequence[str]) -> Iterator[Block]:
+def _name_key(name: str) -> str:
+    name = fold(name)
+    return repr(float(name.replace(",", "."))) if re.fullmatch(r"\d+([.,]\d+)?", name) else name
+
+
+def _row_with_names(head: list[Row], keys: set[str]) -> int | None:
+    """The row with the most of these names, if they are too many to be values."""
+    keys = {key for key in keys if not re.fullmatch(r"\d\d?\.0", key)}  # as likely to be data
+    best, most = None, 0
+    for at, (_, cells) in enumerate(head[: max(5, NAMED_CELLS // len(head[-1][1]))]):
+        found = keys.intersection(map(_name_key, cells))
+        has_word = not all(map(VALUE.fullmatch, found))
+        is_enough = len(found) > 1 or (has_word and len(keys) == 1)
+        if len(found) > most and is_enough and (has_word or 2 * len(found) > len(keys)):
+            best, most = at, len(found)
+        if sum(bool(VALUE.fullmatch(cell.strip())) for cell in cells) >= len(keys):
+            keys = {key for key in keys if not VALUE.fullmatch(key)}  # the data has begun
+    return best
+
+
+def _one_row(head: list[Row], at: int, shape: Shape) -> Top:
+    names = _names(head[at][1], head[at + 1 :], shape)
+    _complete_names(names, head[:at])
+    return Top(shape, head[:at], [head[at]], names, head[at + 1 :])
+
+
+def _two_rows(head: list[Row], at: int, shape: Shape) -> Top | None:
+    """Names such as "Inlet COD", where the header's row alone does not tell the columns apart."""
+    own = [" ".join(cell.split()) for cell in head[at][1]]
+    for first in (at - 1, at):
+        if first < 0 or first + 2 >= len(head) or head[first + 1][0] != head[first][0] + 1:
+            continue
+        upper, lower = ([" ".join(c.split()) for c in row] for _, row in head[first : first + 2])
+        values, words = shape.split(lower)
+        if len(upper) != len(lower) or not any(upper[1:]) or _is_comment(upper):
+            continue
+        counts = Counter(filter(None, lower))
+        if first == at and (values or len(words) < 2):
+            continue
+        if first < at and max(counts.values(), default=0) < 2:
+            continue
+        groups = _groups(upper, lower)
+        grouped = {lower[j] for j in groups}
+        names = []
+        for j, (above, below) in enumerate(zip(upper, lower, strict=True)):
+            # Without merged cells, nothing shows where the last group ends.
+            is_outside = first < at and not above and counts[below] < 2
+            if (j in groups or (above and below in grouped)) and not is_outside:
+                names.append(" ".join(dict.fromkeys([groups.get(j, above), below])))
+            else:
+                names.append(own[j] or above or below)
+        if groups:
+            return Top(shape, head[:first], head[first : first + 2], names, head[first + 2 :])
+    return None
+
+
+def _groups(upper: list[str], lower: list[str]) -> dict[int, str]:
+    """The name above each column that shares one with a neighbour: repeated, or written once."""
+    if not any(name and name == following for name, following in pairwise(upper)):
+        upper = list(accumulate(upper, lambda last, name: name or last))
+    shared = [
+        at
+        for at in range(1, len(upper))
+        if upper[at] and upper[at] == upper[at - 1] and lower[at] and lower[at - 1]
+    ]
+    return {j: upper[j] for at in shared for j in (at - 1, at)}
+
+
+def _below_units(top: Top, samples: Samples, notes: list[str]) -> list[Row]:
+    """The body without the rows under the names that describe the columns."""
+    body, shape = list(top.body), top.shape
+    while len(body) > 1 and body[0][0] not in samples.rows:
+        number, cells = body[0]
+        values, words = shape.split(cells)
+        if _is_units(body, top, after_units=len(body) < len(top.body)):
+            notes.append(f"Skipped row {body.pop(0)[0]}, which holds units and no numbers.")
+        elif not values and len(words) == len(shape.valued) > 2 and cells != top.header[-1][1]:
+            raise RayscreenError(
+                f"row {number} has words such as {words[0][:40]!r} and no numbers; give --skip "
+                f"{number} if it is no sample, --header {number} if it names the columns, or "
+                "--missing with that text if it means no value"
+            )
+        else:
+            break
+    return body
+
+
+def _check_width(top: Top, body: list[Row]) -> None:
+    """Where the rows agree with each other and not with the names, the names are at fault."""
+    number, cells = top.header[-1]
+    if len(body) > 1 and all(len(row) == top.shape.width for _, row in body[:10]):
+        try:
+            _fit(number, body[0][1], top.names)
+        except RayscreenError:
+            raise RayscreenError(
+                f"row {number} was taken for the names, but has {len(cells)} fields where the rows "
+                f"below have {top.shape.width}; give --header with the row of the names, or "
+                f"--skip {number} if it is a title, or --delimiter"
+            ) from None
+
+
+def to_blocks(
+    rows: Iterator[Row], names: Sequence[str], heading: Sequence[list[str]] = ()
+) -> Iterator[Block]:
     """Turn rows into columns, a block at a time, refusing a row that does not fit the names."""
-    width, header, most = len(names), list(names), block_rows(len(names))
+    width, most = len(names), block_rows(len(names))
+    # Joined files repeat their names and units. But a short row of numbers may recur by chance.
+    repeats = [row for row in (list(names), *heading) if any(row)]
+    repeats = [row for row in repeats if width > 10 or not all(map(VALUE.fullmatch, row))]
     while True:
         numbers: list[int] = []
         flat: list[str] = []
@@ -100,7 +268,7 @@ def to_blocks(rows: Iterator[Row], names: Sequence[str]) -> Iterator[Block]:
                 if _is_comment(cells):
                     continue
                 cells = _fit(number, cells, names)
-            if cells != header or not any(header):  # joined files repeat their header
+            if cells not in repeats:
                 numbers.append(number)
                 flat += cells
                 if len(numbers) == most:
@@ -119,7 +287,8 @@ def _fit(number: int, cells: list[str], names: Sequence[str]) -> list[str]:
     if _filled(cells[len(names) :]) or any(lacking) or (lacking and not any(names)):
         raise RayscreenError(
             f"row {number} has {len(cells)} fields where the table has {len(names)}: "
-            f"{' | '.join(cells)[:60]!r}; correct or remove it, or give --delimiter or --header"
+            f"{' | '.join(cells)[:60]!r}; correct it, or give --skip {number}, "
+            "--delimiter or --header"
         )
     return cells[: len(names)] + [""] * len(lacking)
 
@@ -142,12 +311,14 @@ def _find_header(head: list[Row], shape: Shape) -> int | None:
         number, cells = head[worded[0]]
         raise RayscreenError(
             f"row {number} has both numbers and words such as {shape.split(cells)[1][0]!r}; "
-            f"give --header {number} if it names the columns, or --header none if it is data"
+            f"give --header {number} if it names the columns, --header none if it is data, "
+            f"or --skip {','.join(str(row[0]) for row in head[: worded[0] + 1])} if it is a title"
         )
 
-    def merit(at: int) -> tuple[int, bool]:
+    def merit(at: int) -> tuple[int, bool, bool]:
         touches_next = at + 1 < len(head) and head[at + 1][0] == head[at][0] + 1
-        return len(set(_filled(rows[at][: shape.width]))), touches_next
+        is_wordy = not _split(rows[at], shape.missing)[0]  # unlike a logger's line about itself
+        return len(set(_filled(rows[at][: shape.width]))), is_wordy, touches_next
 
     return max(named, key=merit, default=None)
 
@@ -201,20 +372,24 @@ def _complete_names(names: list[str], titles: list[Row]) -> None:
         names[:] = [name or above.strip() for name, above in zip(names, titles[-1][1], strict=True)]
 
 
-def _is_units(body: list[Row], shape: Shape) -> bool:
-    cells = body[0][1]
+def _is_units(body: list[Row], top: Top, after_units: bool) -> bool:
+    # A name that is merged over both rows has no unit.
+    pairs = zip(body[0][1], chain(top.header[-1][1], repeat("")), strict=False)
+    cells, shape = ["" if cell == name else cell for cell, name in pairs], top.shape
     values, words = shape.split(cells)
     valued = set(shape.valued)
     others = [fold(cell) for at, cell in enumerate(cells) if at not in valued]
     # One word, even repeated, is more likely a remark in place of a value.
     is_varied = len(set(words)) > 1 or any(UNIT.fullmatch(word) or len(word) == 1 for word in words)
+    is_varied |= after_units and len(words) > 1 and not cells[0].strip()  # a logger's Avg, Avg
     if values or not is_varied or not all(map(UNIT.fullmatch, others)):
         return False
-    return set(words).isdisjoint(cell.strip() for _, later in body[1:] for cell in later)
+    below = (later for _, later in body[1:] if later != body[0][1])
+    return set(words).isdisjoint(cell.strip() for later in below for cell in later)
 
 
 def _without_footer(
-    rows: Iterator[Row], shape: Shape, head: list[Row], notes: list[str]
+    rows: Iterator[Row], shape: Shape, head: list[Row], samples: Samples, notes: list[str]
 ) -> Iterator[Row]:
     tail = deque(islice(rows, FOOTER_ROWS))
     for row in rows:
@@ -224,7 +399,8 @@ def _without_footer(
     while len(tail) > 1:
         last = tail.pop()
         above = [row for row in head if row[0] < tail[0][0]] + list(tail)
-        if not _is_footer(last, above, shape):
+        is_sample = last[0] in samples.rows or fold(_filled(last[1])[0]) in samples.labels
+        if is_sample or not _is_footer(last, above, shape):
             tail.append(last)
             break
         footer.insert(0, last)
@@ -241,7 +417,7 @@ def _is_footer(row: Row, above: list[Row], shape: Shape) -> bool:
     if not _split([label], shape.missing)[1] or label in labels:
         return False
     is_apart = number > above[-1][0] + 1
-    if TOTAL.fullmatch(fold(label).rstrip(":")):
+    if SUMMARY.fullmatch(fold(label).rstrip(":")):
         # "Average" may be a rare category, unless the column holds names.
         is_plain = fold(label) not in ("mean", "average") or 2 * len(labels) > len(above) > 20
         return is_plain or is_apart or at in shape.valued

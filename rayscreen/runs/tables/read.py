@@ -1,7 +1,6 @@
 """Read a file of any format: whole for a search, or block by block for predictions."""
 
 import gzip
-import unicodedata
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,14 +19,17 @@ from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.inputs import match_columns
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.binary import open_parquet, open_workbook
+from rayscreen.runs.tables.summaries import without_summaries
 from rayscreen.runs.tables.table import (
     Block,
     ReadOptions,
+    RowSet,
+    Samples,
     Source,
     Table,
     check_size,
+    distinct_names,
     find_columns,
-    keeps_empty_rows,
 )
 from rayscreen.runs.tables.text import decode, open_text
 from rayscreen.runs.tables.values import Typist
@@ -44,6 +46,7 @@ class Request:
     conventions: Conventions = field(default_factory=Conventions)
     layout: Mapping[str, Any] = field(default_factory=dict)  # of the training file
     keep: Sequence[str] = ()
+    categories: Sequence[str] = ()  # of all the model's columns
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,10 @@ class Chunk:
 def read_table(path: str | Path, options: ReadOptions = DEFAULTS) -> Table:
     """Read and type a whole file."""
     with _opened(Path(path), options, None) as source:
-        rows, columns = _gather(source)
-        names = _distinct(source.names)
+        whole = without_summaries(_gather(source), _samples(options, None), source.notes)
+        rows, columns = whole.rows, list(whole.columns)
+        weights = pd.Series(columns.pop().cast(pa.float64()), rows) if source.weighted else None
+        names = distinct_names(source.names)
         unnamed = {name for name, given in zip(names, source.names, strict=True) if not given}
         cells = {
             name: column
@@ -69,7 +74,7 @@ def read_table(path: str | Path, options: ReadOptions = DEFAULTS) -> Table:
     typist = Typist(options, source.delimiter, dict.fromkeys(categorical, "text"))
     frame = typist.frame(cells, rows)
     notes = [*source.notes, *typist.notes, *_describe(typist.spellings)]
-    if _ends_with_sums(frame):
+    if _ends_with_sums(frame) and rows[-1] not in RowSet(options.keep_rows):
         notes.append(f"Skipped row {rows[-1]}, which holds the sums of the rows above it.")
         frame = frame.iloc[:-1]
     form = source.form if any(source.names) else f"{source.form}, no header"
@@ -83,6 +88,7 @@ def read_table(path: str | Path, options: ReadOptions = DEFAULTS) -> Table:
         frozenset(unnamed),
         options.encoding,
         source.target,
+        weights,
     )
 
 
@@ -95,14 +101,19 @@ def read_chunks(
     """Read the requested columns of a file of any length, in bounded memory."""
     options = replace(options, missing=(*options.missing, *request.conventions.missing))
     with _opened(Path(path), options, request) as source:
-        first = next(source.blocks, None)
+        samples = _samples(options, request)
+        blocks = (without_summaries(block, samples, source.notes) for block in source.blocks)
+        blocks = (block for block in blocks if len(block.rows))
+        first = next(blocks, None)
         if first is None:
             raise RayscreenError("no data below the column names")
-        names = _distinct(source.names) if any(source.names) else _by_position(first, request)
+        names = distinct_names(source.names) if any(source.names) else _by_position(first, request)
+        if not any(source.names) and options.header is None:
+            _check_no_names(first, names)
         at = dict(zip(request.kinds, match_columns(list(request.kinds), names), strict=True))
         kept = {name: names.index(name) for name in find_columns(names, request.keep)}
         typist = Typist(options, source.delimiter, request.kinds, request.conventions)
-        for block in chain([first], source.blocks):
+        for block in chain([first], blocks):
             frame = typist.frame({name: block.columns[j] for name, j in at.items()}, block.rows)
             for fault in typist.faults.values():
                 raise RayscreenError(fault)
@@ -118,7 +129,10 @@ def _opened(path: Path, options: ReadOptions, request: Request | None) -> Iterat
     """Open a file by its content, whatever its name, and name it in every error."""
     wanted = list(request.kinds) if request else None
     usual_encoding = request.layout.get("encoding") if request else None
+    skip, samples = RowSet(options.skip), _samples(options, request)
     try:
+        if options.header and options.header in skip:
+            raise RayscreenError(f"--skip leaves out row {options.header}, which --header names")
         if not path.is_file():
             raise RayscreenError("not a regular file" if path.exists() else "no such file")
         with path.open("rb") as file, ExitStack() as stack:
@@ -127,12 +141,14 @@ def _opened(path: Path, options: ReadOptions, request: Request | None) -> Iterat
             start = binary.read(4)
             binary.seek(0)
             if start in WORKBOOK_STARTS:
-                source = open_workbook(binary, options, keeps_empty_rows(wanted))
+                source = open_workbook(binary, options, wanted, samples)
             elif start == b"PAR1":
-                source = open_parquet(binary, whole=wanted is None)
+                source = open_parquet(binary, skip, whole=wanted is None)
             else:
                 text = stack.enter_context(decode(binary, options.encoding, usual_encoding))
-                source = open_text(text, options, wanted)
+                source = open_text(text, options, wanted, samples)
+            if skip:
+                source.notes.insert(0, f"Skipped on request: row {skip}.")
             yield replace(source, form=f"{source.form}, gzip") if is_gzip else source
     except RayscreenError as error:
         raise RayscreenError(f"{path}: {error}") from None
@@ -144,7 +160,12 @@ def _opened(path: Path, options: ReadOptions, request: Request | None) -> Iterat
         raise RayscreenError(f"{path}: the file is damaged or cut short ({error})") from None
 
 
-def _gather(source: Source) -> tuple[np.ndarray, list[pa.Array]]:
+def _samples(options: ReadOptions, request: Request | None) -> Samples:
+    labels = [*options.missing, *(request.categories if request else ())]
+    return Samples(RowSet(options.keep_rows), frozenset(map(fold, labels)))
+
+
+def _gather(source: Source) -> Block:
     blocks, n_rows = [], 0
     for block in source.blocks:
         n_rows += len(block.rows)
@@ -153,19 +174,8 @@ def _gather(source: Source) -> tuple[np.ndarray, list[pa.Array]]:
     if not blocks:
         raise RayscreenError("no data below the column names")
     pieces = zip(*(block.columns for block in blocks), strict=True)
-    return np.concatenate([block.rows for block in blocks]), list(map(pa.concat_arrays, pieces))
-
-
-def _distinct(given: Sequence[str]) -> list[str]:
-    """A name for every column, no two the same."""
-    names: dict[str, None] = {}
-    taken = set(given)
-    for position, name in enumerate(given, start=1):
-        name = unicodedata.normalize("NFC", name) or f"column{position}"
-        while name in names or (name != given[position - 1] and name in taken):
-            name = f"{name}_{position}"
-        names[name] = None
-    return list(names)
+    rows = np.concatenate([block.rows for block in blocks])
+    return Block(rows, list(map(pa.concat_arrays, pieces)))
 
 
 def _by_position(block: Block, request: Request) -> list[str]:
@@ -185,6 +195,16 @@ def _by_position(block: Block, request: Request) -> list[str]:
         f"found no header, and {len(block.columns)} columns where the model needs "
         f"{len(choices[-1])} ({listing(choices[-1])}); add a row of column names"
     )
+
+
+def _check_no_names(block: Block, names: list[str]) -> None:
+    """A header of other wavelengths than the model's must not be predicted as a sample."""
+    for name, column in zip(names, block.columns, strict=False):
+        if fold(str(column[0])) == fold(name) and any(map(str.isalpha, name)):
+            raise RayscreenError(
+                f"row {block.rows[0]} holds the name {name!r} but not the model's other columns; "
+                "correct the names, or give --header none if the row is data"
+            )
 
 
 def _is_blank(column: pa.Array) -> bool:

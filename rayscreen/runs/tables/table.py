@@ -1,6 +1,7 @@
 """What a reading is asked to do, what it gives, and its limits."""
 
 import re
+import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -45,9 +46,17 @@ class RowSet:
 
     def __init__(self, typed: Sequence[int | str] | int) -> None:
         items = [typed] if isinstance(typed, str | int) else typed
-        spans = sorted(_span(part) for item in items for part in str(item).split(","))
+        self._parts = [part for item in items for part in str(item).split(",")]
+        spans = sorted(map(_span, self._parts))
         self._firsts = [first for first, _ in spans]
         self._lasts = list(accumulate((last for _, last in spans), max))
+
+    def __str__(self) -> str:
+        spans = zip(self._firsts, self._lasts, strict=True)
+        return listing(first if first == last else f"{first} to {last}" for first, last in spans)
+
+    def __or__(self, other: "RowSet") -> "RowSet":
+        return RowSet(self._parts + other._parts)
 
     def __bool__(self) -> bool:
         return bool(self._firsts)
@@ -55,6 +64,14 @@ class RowSet:
     def __contains__(self, number: int) -> bool:
         at = bisect_right(self._firsts, number)
         return at > 0 and number <= self._lasts[at - 1]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What is known to be a sample, whatever it looks like."""
+
+    rows: RowSet
+    labels: frozenset[str]  # folded: a model's categories, and marks for no value
 
 
 def _span(typed: str) -> tuple[int, int]:
@@ -72,6 +89,9 @@ class Block:
     rows: np.ndarray  # row numbers in the file
     columns: Sequence[pa.Array]
 
+    def where(self, kept: np.ndarray) -> "Block":
+        return Block(self.rows[kept], [column.filter(kept) for column in self.columns])
+
 
 @dataclass(frozen=True)
 class Source:
@@ -84,6 +104,7 @@ class Source:
     delimiter: str | None = None
     categorical: frozenset[str] = frozenset()  # text by the file's own declaration
     target: str | None = None
+    weighted: bool = False  # the blocks end with one more column, of the rows' weights
 
 
 @dataclass(frozen=True)
@@ -99,6 +120,7 @@ class Table:
     unnamed: frozenset[str] = frozenset()
     encoding: str | None = None  # if the user gave one
     target: str | None = None  # set where the format says which column it is
+    weights: pd.Series | None = None  # set where the format gives the rows weights
 
 
 def block_rows(n_columns: int) -> int:
@@ -122,6 +144,18 @@ def check_size(n_rows: int, n_columns: int) -> None:
             f"the table has more than the limit of {MAX_CELLS:,} cells "
             f"({MAX_CELLS // n_columns:,} rows of its {n_columns:,} columns)"
         )
+
+
+def distinct_names(given: Sequence[str]) -> list[str]:
+    """A name for every column, no two the same."""
+    names: dict[str, None] = {}
+    taken = set(given)
+    for position, name in enumerate(given, start=1):
+        name = unicodedata.normalize("NFC", name) or f"column{position}"
+        while name in names or (name != given[position - 1] and name in taken):
+            name = f"{name}_{position}"
+        names[name] = None
+    return list(names)
 
 
 def find_column(names: Sequence[str], typed: str) -> str:

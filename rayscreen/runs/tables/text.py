@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO
 
@@ -16,16 +16,18 @@ import pyarrow as pa
 
 from rayscreen.deploy.cells import fold
 from rayscreen.errors import RayscreenError
-from rayscreen.runs.tables.layout import find_table, to_blocks
+from rayscreen.runs.tables.arff import has_weights, open_arff
+from rayscreen.runs.tables.layout import find_table
 from rayscreen.runs.tables.table import (
     MAX_ROWS,
     Block,
     ReadOptions,
     Row,
+    RowSet,
+    Samples,
     Source,
     block_rows,
     check_size,
-    keeps_empty_rows,
 )
 
 ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
@@ -41,7 +43,6 @@ SPACES_THEN_TAB = " \t"
 ALIGNED_NUMBERS = re.compile(r"[-\d.? ]*[\d.]  +[-\d?][-\d.? ]*\t")
 LIBSVM = "LIBSVM format"
 LIBSVM_LINE = re.compile(r"\s*[-+.\deE]+(\s+qid:\d+)?(\s+\d+:[-+.\deE]+)*\s*(#.*\s*)?")
-ARFF_ATTRIBUTE = re.compile(r"""@attribute\s+(?:'(.*?)'|"(.*?)"|([^\s{]+))\s*(.+)""", re.I)
 
 
 def decode(binary: IO[bytes], encoding: str | None, usual: str | None) -> io.TextIOWrapper:
@@ -66,36 +67,59 @@ def decode(binary: IO[bytes], encoding: str | None, usual: str | None) -> io.Tex
     return io.TextIOWrapper(binary, encoding)
 
 
-def open_text(text: io.TextIOWrapper, options: ReadOptions, wanted: Sequence[str] | None) -> Source:
+@dataclass(frozen=True)
+class Lines:
+    """A file's lines from the start. Those to skip are empty, so the others keep their numbers."""
+
+    file: IO[str]
+    skip: RowSet
+
+    def __iter__(self) -> Iterator[str]:
+        self.file.seek(0)
+        if not self.skip:
+            return iter(self.file)
+        return ("\n" if at in self.skip else line for at, line in enumerate(self.file, start=1))
+
+
+def open_text(
+    file: io.TextIOWrapper, options: ReadOptions, wanted: Sequence[str] | None, samples: Samples
+) -> Source:
     """Read a text file. `wanted` is None for a whole table, which must be within the limits."""
+    text = Lines(file, RowSet(options.skip))
     n_lines = _fewest_rows(text) if wanted is None else 0
     check_size(n_lines, 1)
-    lines = list(islice(filter(str.strip, text), 2_000))
-    text.seek(0)
+    lines = _first_lines(text)
     if not lines:
-        raise RayscreenError("the file is empty")
-    lines = [line for line in lines if not line.lstrip().startswith(("#", "%"))] or lines
+        raise RayscreenError("--skip leaves no rows" if text.skip else "the file is empty")
     if lines[0].lstrip().lower().startswith("@relation"):
-        source = _open_arff(text)
+        source = open_arff(text, weighted=wanted is None and has_weights(text))
     elif all(map(LIBSVM_LINE.fullmatch, lines[:20])) and any(":" in line for line in lines[:20]):
         source = _open_libsvm(text, wanted)
     else:
+        if options.header and options.header > 1:  # titles must not decide the delimiter
+            text = Lines(file, text.skip | RowSet(f"1-{options.header - 1}"))
+            lines = _first_lines(text) or lines
         # Nothing else shows that "size", "1,5", "2,5" is one column.
         is_single = wanted and len(wanted) == 1 and fold(lines[0]).strip('"') == fold(wanted[0])
         delimiter = options.delimiter or (NO_SEPARATOR if is_single else _delimiter(lines))
         quote = "'" if re.match(r"'[^']*'[,;\t ]", lines[0]) else '"'
-        source = _open_delimited(text, delimiter, quote, options, keeps_empty_rows(wanted))
+        form, rows = _delimited_rows(text, delimiter, quote)
+        source = replace(find_table(form, rows, options, wanted, samples), delimiter=delimiter[0])
     check_size(n_lines, len(source.names))
-    if not text.encoding.lower().startswith("utf-8"):
-        return replace(source, form=f"{source.form}, {text.encoding}")
+    if not file.encoding.lower().startswith("utf-8"):
+        return replace(source, form=f"{source.form}, {file.encoding}")
     return source
 
 
-def _fewest_rows(text: IO[str]) -> int:
+def _first_lines(text: Lines) -> list[str]:
+    lines = list(islice(filter(str.strip, text), 2_000))
+    return [line for line in lines if not line.lstrip().startswith(("#", "%"))] or lines
+
+
+def _fewest_rows(text: Lines) -> int:
     """A bound from counting lines, which is many times faster than splitting them."""
     filled = (line for line in text if line.strip(",;\t \n"))
     n_lines = sum(1 for _ in islice(filled, MAX_ROWS + OTHER_LINES + 1))
-    text.seek(0)
     return max(0, n_lines - OTHER_LINES)
 
 
@@ -109,16 +133,16 @@ def _delimiter(lines: list[str]) -> str:
     with suppress(clevercsv.Error):
         dialect = clevercsv.Sniffer().sniff(text, delimiters=list(SEPARATORS))
     if dialect is None:
-        raise RayscreenError("cannot tell what separates the fields; give --delimiter")
+        raise RayscreenError(
+            "cannot tell what separates the fields; give --delimiter, or --skip any titles"
+        )
     aligned = sum(bool(ALIGNED_NUMBERS.match(line)) for line in sample)
     if dialect.delimiter == "\t" and 2 * aligned > len(sample):
         return SPACES_THEN_TAB
     return dialect.delimiter or NO_SEPARATOR
 
 
-def _open_delimited(
-    text: Iterable[str], delimiter: str, quote: str, options: ReadOptions, keep_empty: bool
-) -> Source:
+def _delimited_rows(text: Iterable[str], delimiter: str, quote: str) -> tuple[str, Iterator[Row]]:
     form = f"separated by {SEPARATORS.get(delimiter[0], repr(delimiter))}"
     if delimiter == NO_SEPARATOR:
         form = "text"
@@ -127,8 +151,7 @@ def _open_delimited(
     elif delimiter == SPACES_THEN_TAB:
         parts = (line.partition("\t") for line in text)
         text = ("\t".join(numbers.split()) + tab + rest for numbers, tab, rest in parts)
-    source = find_table(form, _split_lines(text, delimiter[-1], quote), options, keep_empty)
-    return replace(source, delimiter=delimiter[0])
+    return form, _split_lines(text, delimiter[-1], quote)
 
 
 def _split_lines(lines: Iterable[str], delimiter: str, quote: str) -> Iterator[Row]:
@@ -142,53 +165,18 @@ def _split_lines(lines: Iterable[str], delimiter: str, quote: str) -> Iterator[R
             yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:
-        raise RayscreenError(f"row {number} has a misplaced or unclosed quote ({error})") from None
+        raise RayscreenError(
+            f"row {number} has a misplaced or unclosed quote ({error}); "
+            f"correct it, or give --skip {number}"
+        ) from None
 
 
-def _open_arff(text: Iterable[str]) -> Source:
-    stripped = enumerate(map(str.strip, text), start=1)
-    lines = ((number, line) for number, line in stripped if line and not line.startswith("%"))
-    names, zeros, categorical = [], [], set()
-    for _, line in lines:
-        if line.lower().startswith("@data"):
-            break
-        if attribute := ARFF_ATTRIBUTE.match(line):
-            *spellings, kind = attribute.groups(default="")
-            names.append("".join(spellings).strip())
-            is_nominal = kind.startswith("{")
-            zeros.append(_arff_cells(kind.strip("{} "))[0] if is_nominal else "0")
-            if is_nominal:
-                categorical.add(names[-1])
-    if not names:
-        raise RayscreenError("this ARFF file has no @attribute line")
-    rows = ((number, _arff_row(number, line, zeros)) for number, line in lines)
-    blocks = to_blocks(rows, names)
-    return Source("ARFF", names, blocks, delimiter=",", categorical=frozenset(categorical))
-
-
-def _arff_cells(line: str) -> list[str]:
-    quote = '"' if re.search(r'(^|,)\s*"', line) else "'"
-    return next(csv.reader([line], quotechar=quote, escapechar="\\", skipinitialspace=True), [""])
-
-
-def _arff_row(number: int, line: str, zeros: list[str]) -> list[str]:
-    if not line.startswith("{"):
-        return _arff_cells(line)
-    cells = zeros.copy()
-    for position, value in re.findall(r"""(\d+)\s+('.*?'|".*?"|[^,}]+)""", line):
-        if int(position) >= len(cells):
-            raise RayscreenError(f"row {number} uses attribute {position}, which is not declared")
-        cells[int(position)] = _arff_cells(value)[0]
-    return cells
-
-
-def _open_libsvm(text: IO[str], wanted: Sequence[str] | None) -> Source:
+def _open_libsvm(text: Lines, wanted: Sequence[str] | None) -> Source:
     # The format leaves zeros out, so a file to predict need not mention the model's last feature.
     indices = {int(name[7:]) for name in wanted or () if re.fullmatch(r"feature\d+", name)}
     if wanted is None:
         for line in text:
             indices.update(map(int, re.findall(r"\s(\d+):", line.partition("#")[0])))
-        text.seek(0)
     first, last = min(indices | {1}), max(indices | {0})
     check_size(0, last - first + 2)
     names = ["label", *(f"feature{index}" for index in range(first, last + 1))]

@@ -1,0 +1,209 @@
+"""Rows that stand among the samples but are none: totals, statistics and limits."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayscreen.deploy.cells import fold, listing
+from rayscreen.deploy.spellings import READINGS
+from rayscreen.errors import RayscreenError
+from rayscreen.runs.tables.table import Block, Samples
+
+TOTAL = "(?:grand |sub[- ]?)?totals?|totale|totaal|sum|summe|somme|suma|gesamt|итого|合计|合計"
+MEAN = "mean|average|avg|mittelwert|moyenne|promedio|среднее|平均值?"
+LIMIT = (
+    "(?:[a-z]+ )?(?:detection|reporting|quanti[a-z]+|spec[a-z]*|upper|lower|legal) limits?"
+    "|limits? of [a-z]+|limits?|l?lo[dqr]|mdl|[lu]sl|nachweisgrenze|bestimmungsgrenze"
+)
+# The words for each kind of row, and the statistics that they may stand for.
+KINDS: dict[str, list[Callable]] = {
+    TOTAL: [np.sum, np.mean],  # a row of totals often averages its rates
+    MEAN: [np.mean],
+    "median": [np.median],
+    r"s\.?d|std|st(?:d|andard)?\.? ?dev(?:iation)?|stabw": [np.std, partial(np.std, ddof=1)],
+    "variance": [np.var, partial(np.var, ddof=1)],
+    r"sem?|st(?:d|andard)\.? ?err(?:or)?": [lambda x: np.std(x, ddof=1) / len(x) ** 0.5],
+    "%? ?(?:rsd|cv) ?%?": [lambda x: 100 * np.std(x, ddof=1) / (np.mean(x) or np.nan)],
+    "min|minimum": [np.min],
+    "max|maximum": [np.max],
+    "range": [np.ptp],
+    "n|count": [len],
+    LIMIT: [],
+}
+_WORD = "|".join(KINDS)
+LABEL = rf"^\s*(?:(?:{_WORD})(?:[\s:.(].*)?|.*\s(?:{_WORD})[\s:.]*)$"
+REMARK = re.compile(r"\s*\(.*\)|[:.]+$")
+# These are also grades, names, states and compass points.
+EVERYDAY = re.compile(r"average|m(in|ax)(imum)?|range|count|limit|std|sem|.?.")
+CERTAIN = re.compile(r"sub[- ]?total.*|grand total|.*limit .*|.* limits?")
+
+LABEL_COLUMNS = 4  # a label stands in one of the first few columns, or in the last
+# Comparing more rows and columns costs time and rarely changes the answer.
+COMPARED_ROWS = 12
+COMPARED_COLUMNS = 12
+SPREAD_SHARE = 0.01  # of error, as a summary may come from the values before they were rounded
+
+
+def without_summaries(block: Block, samples: Samples, notes: list[str]) -> Block:
+    """Leave out the rows that are surely no samples, and refuse those that may not be."""
+    width = len(block.columns)
+    skipped: dict[int, str] = {}
+    doubtful: dict[int, str] = {}
+    for at in sorted({*range(min(width, LABEL_COLUMNS)), width - 1}):
+        if width > 1 and _is_text(block.columns[at]):
+            labels = Labels(block, at, samples)
+            sure, unsure = labels.judge(notes)
+            skipped = {row: labels.text[row] for row in sure} | skipped
+            doubtful = {row: labels.text[row] for row in unsure} | doubtful
+    if rows := sorted(doubtful.keys() - skipped.keys()):
+        typed = ",".join(map(str, block.rows[rows[:40]]))
+        raise RayscreenError(
+            f"row {block.rows[rows[0]]} ({doubtful[rows[0]][:40]!r}) may be a summary or a limit; "
+            f"give --skip {typed} if so, or --keep-rows {typed} if it is a sample"
+        )
+    if not skipped:
+        return block
+    shown = (f"{block.rows[row]} ({skipped[row][:40] or 'no label'!r})" for row in sorted(skipped))
+    notes.append(f"Skipped as summaries or limits, not samples: row {listing(shown)}.")
+    return block.where(~np.isin(np.arange(len(block.rows)), list(skipped)))
+
+
+class Labels:
+    """The cells of one column that may mark their rows as summaries, by position in the block."""
+
+    def __init__(self, block: Block, at: int, samples: Samples) -> None:
+        self.block, self.at = block, at
+        cells = block.columns[at].cast(pa.large_string()).fill_null("")
+        distinct = cells.unique()
+        found = distinct.filter(pc.match_substring_regex(distinct, LABEL, ignore_case=True))
+        words = [word for word in found.to_pylist() if fold(word) not in samples.labels]
+        words += [""] if at == 0 and len(distinct) > 1 else []
+        rows = pc.indices_nonzero(pc.is_in(cells, pa.array(words, cells.type)))
+        self.text: dict[int, str] = {
+            row: cell.strip()
+            for row, cell in zip(rows.to_pylist(), cells.take(rows).to_pylist(), strict=True)
+            if block.rows[row] not in samples.rows
+        }
+        self.plain = np.delete(np.arange(len(cells)), list(self.text))
+        self.holds_names = 2 * (len(distinct) - len(found)) > len(self.plain) > 4
+        self.cells = cells
+
+    def judge(self, notes: list[str]) -> tuple[set[int], set[int]]:
+        """The rows that are no samples, and those that could be either."""
+        by_label, by_kind = defaultdict(list), defaultdict(list)
+        for row, text in self.text.items():
+            by_label[REMARK.sub("", fold(text))].append(row)
+        for label, rows in by_label.items():
+            by_kind[_kind(label)] += rows
+        sure = set()
+        for kind, rows in by_kind.items():
+            tried = sorted(rows)[:COMPARED_ROWS]
+            statistics = KINDS[kind] if kind else [np.sum, np.mean, partial(np.std, ddof=1)]
+            if 2 * sum(self._adds_up(row, statistics) for row in tried) > len(tried):
+                # "Total nitrogen" may stand beside true totals, and a sample may lack its name.
+                for row in rows:
+                    if self._is_bare(row) or self._adds_up(row, statistics):
+                        sure.add(row)
+        unsure = set()
+        for label, rows in by_label.items():
+            rows = [row for row in rows if row not in sure and self._is_bare(row)]
+            is_edge = all(map(self._is_at_edge, rows))
+            is_everyday = EVERYDAY.fullmatch(label)
+            if not rows or (is_everyday and not self.holds_names and len(rows) > 2):
+                continue
+            if CERTAIN.fullmatch(label) or (is_edge and re.fullmatch(LIMIT, label)):
+                sure.update(rows)
+            elif is_everyday:
+                beside = {row for row in rows if self._is_beside(row, sure)}
+                sure |= beside
+                if self.holds_names and (is_edge or len(label) > 3):
+                    unsure.update(set(rows) - beside)
+            elif self.holds_names and is_edge:
+                sure.update(rows)
+            elif self.holds_names or len(rows) <= 2:
+                unsure.update(rows)
+            else:
+                notes.append(
+                    f"Kept as samples the rows with {self.text[rows[0]]!r}, as they do not sum up "
+                    f"the others: {listing(self.block.rows[rows], 5)}; --skip leaves rows out."
+                )
+        return sure, unsure
+
+    def _is_bare(self, row: int) -> bool:
+        """Whether the label is just the word, or adds the name of the group above to it."""
+        label = REMARK.sub("", fold(self.text[row]))
+        if re.fullmatch(_WORD, label) or label.startswith(("subtotal", "sub-total")):
+            return True
+        group = re.escape(fold(self.cells[row - 1].as_py())) if row else ""
+        return bool(group and re.fullmatch(f"{group} ({TOTAL}|{MEAN})|({TOTAL}) {group}", label))
+
+    def _is_at_edge(self, row: int) -> bool:
+        return not len(self.plain) or not self.plain[0] < row < self.plain[-1]
+
+    def _is_beside(self, row: int, others: set[int]) -> bool:
+        """Whether no sample stands between the row and one of the others."""
+        at = int(np.searchsorted(self.plain, row))
+        first = self.plain[at - 1] if at else 0
+        last = self.plain[at] if at < len(self.plain) else len(self.cells)
+        return not others.isdisjoint(range(first, last))
+
+    def _adds_up(self, row: int, statistics: list[Callable]) -> bool:
+        """Whether most of the row's numbers are such a statistic of the rows next to it."""
+        least = 1 if self.text[row] else 2
+        for group in self._groups(row) if statistics else ():
+            matches = list(islice(self._compare(row, group, statistics), COMPARED_COLUMNS))
+            if sum(matches) >= least and 2 * sum(matches) > len(matches):
+                return True
+        return False
+
+    def _groups(self, row: int) -> list[np.ndarray]:
+        """The runs of samples just above and below the row, and all of them at the table's edge."""
+        at = int(np.searchsorted(self.plain, row))
+        runs = self.plain - np.arange(len(self.plain))  # constant within a run
+        groups = [self.plain[runs == runs[near]] for near in (at - 1, at) if 0 <= near < len(runs)]
+        groups += [self.plain] if self._is_at_edge(row) else []
+        return [group for group in groups if len(group) > 1]
+
+    def _compare(self, row: int, group: np.ndarray, statistics: list[Callable]) -> Iterator[bool]:
+        for at, column in enumerate(self.block.columns[: 4 * COMPARED_COLUMNS]):
+            if at == self.at or not re.search(r"\d", str(column[row].as_py())):
+                continue
+            matches = []
+            for numbers in _numbers(column.take(np.append(group, row))):
+                value, above = float(numbers[-1]), numbers[:-1][np.isfinite(numbers[:-1])]
+                if np.isfinite(value) and len(above) > 1 and np.ptp(above) > 0:
+                    digit = 10.0 ** min(0, int(Decimal(repr(value)).normalize().as_tuple()[2]))
+                    error = min(0.51 * digit, np.ptp(above) / 4) + SPREAD_SHARE * above.std()
+                    matches += [abs(statistic(above) - value) <= error for statistic in statistics]
+            if matches:
+                yield any(matches)
+
+
+def _kind(label: str) -> str:
+    patterns = ("{0}", "(?:{0})[ :.].*|.* (?:{0})")
+    found = (kind for form in patterns for kind in KINDS if re.fullmatch(form.format(kind), label))
+    return next(found, "")
+
+
+def _is_text(column: pa.Array) -> bool:
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def _numbers(cells: pa.Array) -> list[np.ndarray]:
+    """The cells as numbers, in each spelling that they could have."""
+    try:
+        return [cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)]
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        if not _is_text(cells):
+            return []
+        text = pd.Series(cells.cast(pa.large_string()), dtype="str")
+        return list(READINGS["number"](text.str.strip().fillna("")).values())
