@@ -36,7 +36,8 @@ def predict_file(job: PredictJob, announce: Callable[[str], None] = print) -> in
     predictor = load(job.model)
     half_width = None if job.coverage is None else predictor.half_width(job.coverage)
     layout = predictor.metadata.get("layout", {})
-    request = Request(predictor.kinds, predictor.encoding.conventions, layout, job.keep)
+    known = [name for c in predictor.encoding.columns for name in getattr(c, "categories", ())]
+    request = Request(predictor.kinds, predictor.encoding.conventions, layout, job.keep, known)
     n_rows, unseen = 0, Counter[str]()
     with _output(job) as file:
         for chunk in read_chunks(job.data, request, job.reading, announce):

@@ -139,15 +139,17 @@ def _top_for_model(head: list[Row], options: ReadOptions, wanted: Sequence[str])
     else:
         tops = [_one_row(head, at, Shape.of(head[at + 1 :] or head, options))]
         with suppress(RayscreenError):
-            tops.insert(0, _top(head, options))
+            usual = _top(head, options)
+            if usual.header != tops[0].header:
+                tops.insert(0, usual)
     top = max(tops, key=found)
     # A spreadsheet saves the name 900.0 as 900.
     taken = set(top.names)
-    usual = [
+    names = [
         spelt.get(_name_key(name), name) if VALUE.fullmatch(name) else name for name in top.names
     ]
     return replace(
-        top, names=[a if b in taken else b for a, b in zip(top.names, usual, strict=True)]
+        top, names=[a if b in taken else b for a, b in zip(top.names, names, strict=True)]
     )
 
 
@@ -202,7 +204,7 @@ def _two_rows(head: list[Row], at: int, shape: Shape) -> Top | None:
                 names.append(" ".join(dict.fromkeys([groups.get(j, above), below])))
             else:
                 names.append(own[j] or above or below)
-        if groups:
+        if groups and len(set(names)) > len(set(own) - {""}):
             return Top(shape, head[:first], head[first : first + 2], names, head[first + 2 :])
     return None
 

@@ -73,7 +73,10 @@ def select(table: Table, roles: Roles) -> Dataset:
     roles = _resolve(table, roles, notes)
     name = str(roles.target)
     _check_readable(table, [name, roles.group, roles.time, roles.weight])
-    frame = _usable_rows(table.frame, roles, notes)
+    weights = table.frame[roles.weight] if roles.weight else table.weights
+    if weights is not None and not roles.weight:
+        notes.append("The rows have the weights that the file gives them.")
+    frame = _usable_rows(table.frame, roles, weights, notes)
     target = _labels(frame[name]) if roles.classification else _amounts(frame[name])
     features = frame[_choose_features(table, frame, roles, notes)].reset_index(drop=True)
     _check_width(features)
@@ -86,7 +89,7 @@ def select(table: Table, roles: Roles) -> Dataset:
         target_name=name,
         groups=pd.factorize(_complete(frame, roles.group))[0] if roles.group else None,
         times=_times(_complete(frame, roles.time)) if roles.time else None,
-        weights=frame[roles.weight].to_numpy(np.float64) if roles.weight else None,
+        weights=None if weights is None else weights[frame.index].to_numpy(np.float64),
         duplicates=duplicates,
         rows=frame.index.to_numpy(),
         rows_dropped=len(table.frame) - len(frame),
@@ -132,7 +135,9 @@ def _check_readable(table: Table, names: list[str | None] | list[str]) -> None:
         raise RayscreenError(table.faults[str(faults[0])] + others)
 
 
-def _usable_rows(frame: pd.DataFrame, roles: Roles, notes: list[str]) -> pd.DataFrame:
+def _usable_rows(
+    frame: pd.DataFrame, roles: Roles, given: pd.Series | None, notes: list[str]
+) -> pd.DataFrame:
     unusable = {"without a target": frame[roles.target].isna()}
     if roles.weight:
         weights = _complete(frame[~unusable["without a target"]], roles.weight)
@@ -141,7 +146,8 @@ def _usable_rows(frame: pd.DataFrame, roles: Roles, notes: list[str]) -> pd.Data
             raise RayscreenError(
                 f"column {roles.weight!r}, row {at}: {weights[at]} is not a weight of 0 or more"
             )
-        unusable["of weight 0"] = frame[roles.weight] == 0
+    if given is not None:
+        unusable["of weight 0"] = given == 0
     for reason, rows in unusable.items():
         if rows.any():
             notes.append(f"Dropped {_rows(rows.sum())} {reason}: {listing(frame.index[rows], 5)}.")

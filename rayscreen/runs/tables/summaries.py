@@ -20,7 +20,8 @@ from rayscreen.runs.tables.table import Block, Samples
 TOTAL = "(?:grand |sub[- ]?)?totals?|totale|totaal|sum|summe|somme|suma|gesamt|итого|合计|合計"
 MEAN = "mean|average|avg|mittelwert|moyenne|promedio|среднее|平均值?"
 LIMIT = (
-    "(?:[a-z]+ )?(?:detection|reporting|quanti[a-z]+|spec[a-z]*|upper|lower|legal) limits?"
+    "(?:method |instrument |lower |upper )?(?:detection|reporting|quanti[a-z]+|spec[a-z]*) limits?"
+    "|(?:upper|lower|legal) limits?"
     "|limits? of [a-z]+|limits?|l?lo[dqr]|mdl|[lu]sl|nachweisgrenze|bestimmungsgrenze"
 )
 # The words for each kind of row, and the statistics that they may stand for.
@@ -119,7 +120,11 @@ class Labels:
             is_everyday = EVERYDAY.fullmatch(label)
             if not rows or (is_everyday and not self.holds_names and len(rows) > 2):
                 continue
-            if CERTAIN.fullmatch(label) or (is_edge and re.fullmatch(LIMIT, label)):
+            if not self._leads(rows[0]):
+                sure |= {row for row in rows if is_everyday and self._is_beside(row, sure)}
+            elif CERTAIN.fullmatch(label) or (
+                is_edge and not self.at and re.fullmatch(LIMIT, label)
+            ):
                 sure.update(rows)
             elif is_everyday:
                 beside = {row for row in rows if self._is_beside(row, sure)}
@@ -144,6 +149,13 @@ class Labels:
             return True
         group = re.escape(fold(self.cells[row - 1].as_py())) if row else ""
         return bool(group and re.fullmatch(f"{group} ({TOTAL}|{MEAN})|({TOTAL}) {group}", label))
+
+    def _leads(self, row: int) -> bool:
+        """Whether the cell stands where labels do, and is not a remark beside or for a number."""
+        cells = [column[row] for column in self.block.columns[: self.at]]
+        if any(cell.as_py() for cell in cells) and len(self.plain):
+            cells.append(self.cells[self.plain[0]])
+        return not any(re.fullmatch(r"[-+<>]?[\d.,]+", str(cell).strip()) for cell in cells)
 
     def _is_at_edge(self, row: int) -> bool:
         return not len(self.plain) or not self.plain[0] < row < self.plain[-1]

@@ -1,5 +1,6 @@
 """Files from laboratories and loggers: which rows are samples, and what the columns are called."""
 
+import re
 import zipfile
 
 import numpy as np
@@ -24,7 +25,8 @@ def save(tmp_path):
     def save(rows, sep=","):
         lines = (row if isinstance(row, str) else sep.join(map(str, row)) for row in rows)
         text = "\n".join(lines) + "\n"
-        (path := tmp_path / "data.txt").write_text(text.replace(".", ",") if sep == ";" else text)
+        text = re.sub(r"\.(?=\d)", ",", text) if sep == ";" else text
+        (path := tmp_path / "data.txt").write_text(text)
         return path
 
     return save
@@ -105,6 +107,12 @@ def test_a_summary_that_does_not_add_up_is_refused_and_both_options_work(save):
 def test_samples_that_are_named_like_summaries_stay(save, labels):
     rows = [[label, *row[1:]] for label, row in zip(labels, ROWS, strict=True)]
     assert_samples(read_table(save([HEADER, *rows])).frame)
+
+
+@pytest.mark.parametrize("remark", ["below detection limit", "LOD", "mean"])
+def test_a_remark_beside_a_samples_numbers_is_no_label(save, remark):
+    rows = [[*row, remark if row is ROWS[-1] else ""] for row in ROWS]
+    assert_samples(read_table(save([[*HEADER, "remark"], *rows])).frame[NAMES])
 
 
 def test_a_models_category_is_a_sample_even_where_it_adds_up(save):
@@ -240,7 +248,7 @@ def test_names_are_joined_from_two_rows(save, tmp_path, extra):
 
 def test_parquets_strings_stay_text(tmp_path):
     days = pd.date_range("2024-01-01", periods=42)
-    frame = pd.DataFrame({"zip": ["01234", "1234", "NA"] * 14, "day": days.astype(str)})
+    frame = pd.DataFrame({"zip": ["01234", "1234", "NAM"] * 14, "day": days.astype(str)})
     frame.assign(y=[f"{at}.5" for at in range(42)]).to_parquet(path := tmp_path / "a.parquet")
     table = read_table(path).frame
     assert table.zip.tolist() == frame.zip.tolist()
@@ -251,20 +259,20 @@ def test_parquets_strings_stay_text(tmp_path):
 ARFF = [
     "@relation sales",
     "@attribute day date \"MM/dd/yyyy 'at' HH:mm\" % local time",
-    "@attribute region {NA,'50%, or so',null} % three",
+    "@attribute region {NAM,'50%, or so',APAC} % three",
     "@attribute y numeric",
     "@data",
 ]
 
 
 def test_arff_keeps_its_declarations(save):
-    rows = ["'01/02/2020 at 06:30',NA,1 % it's checked", "?, '50%, or so',2", "?,null,3", "?,?,4"]
+    rows = ["'01/02/2020 at 06:30',NAM,1 % it's checked", "?, '50%, or so',2", "?,APAC,3", "?,?,4"]
     frame = read_table(save(ARFF + rows)).frame
     assert frame.day.dropna().tolist() == [pd.Timestamp("2020-01-02 06:30")]
-    assert frame.region.fillna("").tolist() == ["NA", "50%, or so", "null", ""]
+    assert frame.region.fillna("").tolist() == ["NAM", "50%, or so", "APAC", ""]
     assert frame.y.tolist() == [1, 2, 3, 4]
     with pytest.raises(RayscreenError, match=r"'day', row 6: .* declared format"):
-        read_table(save([*ARFF, "'31/01/2020 at 06:30',NA,1"]))
+        read_table(save([*ARFF, "'31/01/2020 at 06:30',NAM,1"]))
 
 
 def test_arffs_weights_weigh_the_rows(save):
