@@ -322,6 +322,12 @@ def _find_header(head: list[Row], shape: Shape) -> int | None:
         is_wordy = not _split(rows[at], shape.missing)[0]  # unlike a logger's line about itself
         return len(set(_filled(rows[at][: shape.width]))), is_wordy, touches_next
 
+    if not named and start < len(rows) and _may_be_axis(rows[start], rows[start + 1 :], shape):
+        number = head[start][0]
+        raise RayscreenError(
+            f"row {number} is a series far from the numbers below it; give --header {number} if "
+            "it names the columns, as wavelengths do, or --header none if it is data"
+        )
     return max(named, key=merit, default=None)
 
 
@@ -342,9 +348,24 @@ def _is_axis(cells: list[str], following: list[str], shape: Shape) -> bool:
     return len(steps) >= 7 or (steps[0] == 1 and bool(re.fullmatch(r"0|[12]\d{3}", values[0])))
 
 
+def _may_be_axis(cells: list[str], below: list[list[str]], shape: Shape) -> bool:
+    """Whether a row is in order, though in uneven steps, and unlike all the rows below it."""
+    values = shape.split(cells)[0]
+    steps = _steps(values)
+    if len(steps) < 3 or not (np.all(steps > 0) or np.all(steps < 0)) or len(below) < 3:
+        return False
+    others = [_numbers(shape.split(row)[0]) for row in below[:25]]
+    largest = max(np.abs(numbers).max(initial=0) for numbers in others)
+    return bool(0 < 2 * largest < np.abs(_numbers(values)).min())
+
+
 def _steps(values: list[str]) -> np.ndarray:
+    return np.diff(_numbers(values))
+
+
+def _numbers(values: list[str]) -> np.ndarray:
     try:
-        return np.diff([float(value.replace(",", ".")) for value in values])
+        return np.array([float(value.replace(",", ".")) for value in values])
     except ValueError:
         return np.empty(0)
 

@@ -1,10 +1,13 @@
 """Rows that stand among the samples but are none: totals, statistics and limits."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 import numpy as np
@@ -51,6 +54,10 @@ LABEL_COLUMNS = 4  # a label stands in one of the first few columns, or in the l
 COMPARED_ROWS = 12
 COMPARED_COLUMNS = 12
 SPREAD_SHARE = 0.01  # of error, as a summary may come from the values before they were rounded
+# How unlikely it must be that a sample's numbers add up by chance, as small whole numbers do.
+CHANCE_AT_EDGE = 0.1
+CHANCE_AMID = 0.01
+CHANCE_WITHOUT_LABEL = 1e-4
 
 
 def without_summaries(block: Block, samples: Samples, notes: list[str]) -> Block:
@@ -58,9 +65,11 @@ def without_summaries(block: Block, samples: Samples, notes: list[str]) -> Block
     width = len(block.columns)
     skipped: dict[int, str] = {}
     doubtful: dict[int, str] = {}
+    readings = cache(lambda at: _readings(block.columns[at]))
     for at in sorted({*range(min(width, LABEL_COLUMNS)), width - 1}):
-        if width > 1 and _is_text(block.columns[at]):
-            labels = Labels(block, at, samples)
+        column = block.columns[at]
+        if width > 1 and _is_text(column) and not _has_only_numbers(column):
+            labels = Labels(block, at, samples, readings)
             sure, unsure = labels.judge(notes)
             skipped = {row: labels.text[row] for row in sure} | skipped
             doubtful = {row: labels.text[row] for row in unsure} | doubtful
@@ -80,7 +89,9 @@ def without_summaries(block: Block, samples: Samples, notes: list[str]) -> Block
 class Labels:
     """The cells of one column that may mark their rows as summaries, by position in the block."""
 
-    def __init__(self, block: Block, at: int, samples: Samples) -> None:
+    def __init__(
+        self, block: Block, at: int, samples: Samples, readings: Callable[[int], list[np.ndarray]]
+    ) -> None:
         self.block, self.at = block, at
         cells = block.columns[at].cast(pa.large_string()).fill_null("")
         distinct = cells.unique()
@@ -96,6 +107,8 @@ class Labels:
         self.plain = np.delete(np.arange(len(cells)), list(self.text))
         self.holds_names = 2 * (len(distinct) - len(found)) > len(self.plain) > 4
         self.cells = cells
+        self._runs = self.plain - np.arange(len(self.plain))  # constant between two labels
+        self._numbers = cache(lambda at: list(_with_ranges(readings(at), self.plain)))
 
     def judge(self, notes: list[str]) -> tuple[set[int], set[int]]:
         """The rows that are no samples, and those that could be either."""
@@ -169,34 +182,63 @@ class Labels:
 
     def _adds_up(self, row: int, statistics: list[Callable]) -> bool:
         """Whether most of the row's numbers are such a statistic of the rows next to it."""
-        least = 1 if self.text[row] else 2
+        most = CHANCE_AT_EDGE if self._is_at_edge(row) else CHANCE_AMID
+        most = most if self.text[row] else CHANCE_WITHOUT_LABEL
+        columns = list(map(self._numbers, islice(self._numeric(row), COMPARED_COLUMNS)))
         for group in self._groups(row) if statistics else ():
-            matches = list(islice(self._compare(row, group, statistics), COMPARED_COLUMNS))
-            if sum(matches) >= least and 2 * sum(matches) > len(matches):
+            chances = []
+            for readings in columns:
+                each = (_chance(numbers, row, group, statistics) for numbers in readings)
+                chances += sorted(filter(None, each))[:1]
+            if 2 * chances.count(1) < len(chances) and math.prod(chances) < most:
                 return True
         return False
 
     def _groups(self, row: int) -> list[np.ndarray]:
         """The runs of samples just above and below the row, and all of them at the table's edge."""
         at = int(np.searchsorted(self.plain, row))
-        runs = self.plain - np.arange(len(self.plain))  # constant within a run
-        groups = [self.plain[runs == runs[near]] for near in (at - 1, at) if 0 <= near < len(runs)]
+        near = self._runs[max(0, at - 1) : at + 1]
+        starts, ends = self._runs.searchsorted(near), self._runs.searchsorted(near, "right")
+        groups = [self.plain[start:end] for start, end in zip(starts, ends, strict=True)]
         groups += [self.plain] if self._is_at_edge(row) else []
         return [group for group in groups if len(group) > 1]
 
-    def _compare(self, row: int, group: np.ndarray, statistics: list[Callable]) -> Iterator[bool]:
-        for at, column in enumerate(self.block.columns[: 4 * COMPARED_COLUMNS]):
-            if at == self.at or not re.search(r"\d", str(column[row].as_py())):
-                continue
-            matches = []
-            for numbers in _numbers(column.take(np.append(group, row))):
-                value, above = float(numbers[-1]), numbers[:-1][np.isfinite(numbers[:-1])]
-                if np.isfinite(value) and len(above) > 1 and np.ptp(above) > 0:
-                    digit = 10.0 ** min(0, int(Decimal(repr(value)).normalize().as_tuple()[2]))
-                    error = min(0.51 * digit, np.ptp(above) / 4) + SPREAD_SHARE * above.std()
-                    matches += [abs(statistic(above) - value) <= error for statistic in statistics]
-            if matches:
-                yield any(matches)
+    def _numeric(self, row: int) -> Iterator[int]:
+        for at, column in enumerate(self.block.columns):
+            if at != self.at and re.fullmatch(r"\W*\d[\W\deE]*", str(column[row])):
+                yield at
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A column in one spelling."""
+
+    values: np.ndarray
+    low: float
+    high: float
+
+
+def _with_ranges(readings: list[np.ndarray], samples: np.ndarray) -> Iterator[Numbers]:
+    for values in readings:
+        if len(finite := values[samples][np.isfinite(values[samples])]):
+            yield Numbers(values, finite.min(), finite.max())
+
+
+def _chance(
+    column: Numbers, row: int, group: np.ndarray, statistics: list[Callable]
+) -> float | None:
+    """How often a sample would come as close to a statistic: 1 if it is not close at all."""
+    value, above = float(column.values[row]), column.values[group]
+    above = above[np.isfinite(above)]
+    if not math.isfinite(value) or len(above) < 2 or np.ptp(above) == 0:
+        return None
+    digit = 10.0 ** min(0, int(Decimal(repr(value)).normalize().as_tuple().exponent))
+    error = 0.51 * digit + SPREAD_SHARE * above.std()
+    if not any(abs(statistic(above) - value) <= error for statistic in statistics):
+        return 1
+    # Beyond the samples' range, the distance to it adds to the surprise.
+    beyond = max(0.0, column.low - value, value - column.high)
+    return min(0.99, 2 * error / (column.high - column.low + 10 * beyond))
 
 
 def _kind(label: str) -> str:
@@ -210,12 +252,21 @@ def _is_text(column: pa.Array) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
 
-def _numbers(cells: pa.Array) -> list[np.ndarray]:
-    """The cells as numbers, in each spelling that they could have."""
+def _has_only_numbers(column: pa.Array) -> bool:
     try:
-        return [cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)]
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        if not _is_text(cells):
-            return []
-        text = pd.Series(cells.cast(pa.large_string()), dtype="str")
-        return list(READINGS["number"](text.str.strip().fillna("")).values())
+        column[:20].cast(pa.float64())  # a cast that fails is slow on a long column
+        return not column.cast(pa.float64()).null_count
+    except pa.ArrowException:
+        return False
+
+
+def _readings(cells: pa.Array) -> list[np.ndarray]:
+    """The cells as numbers, in each spelling that they could have."""
+    if not _is_text(cells) or _has_only_numbers(cells):
+        with suppress(pa.ArrowException):
+            return [cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)]
+        return []
+    text = pd.Series(cells.cast(pa.large_string()), dtype="str")
+    codes, distinct = text.fillna("").factorize()
+    readings = READINGS["number"](pd.Series(distinct, dtype="str").str.strip())
+    return [values[codes] for values in readings.values()]

@@ -115,6 +115,14 @@ def test_a_remark_beside_a_samples_numbers_is_no_label(save, remark):
     assert_samples(read_table(save([[*HEADER, "remark"], *rows])).frame[NAMES])
 
 
+def test_small_whole_numbers_that_add_up_by_chance_stay(save):
+    rng = np.random.default_rng(1)
+    for label in ["", "Average", "N", "Max"] * 10:
+        rows = [[rng.choice(["a", "b"]), *rng.integers(1, 6, 3)] for _ in range(20)]
+        rows[rng.integers(1, 19)][0] = label
+        assert len(read_table(save([HEADER, *rows]), ReadOptions(delimiter=",")).frame) == 20
+
+
 def test_a_models_category_is_a_sample_even_where_it_adds_up(save):
     path = save(["grade,x", "Good,1", "Poor,3", "Average,2", "Total,4"])
     assert for_model(path, ["x"], categories=["Average", "Total"]).x.tolist() == [1, 3, 2, 4]
@@ -178,6 +186,13 @@ def test_predict_finds_the_header_by_the_models_names(save, names, title):
     assert_samples(for_model(save(NUMBERS.tolist()), names))
     with pytest.raises(RayscreenError, match="lacks the column '907"):
         for_model(save(["900,902,908", *NUMBERS.tolist()]), names)
+
+
+def test_without_a_model_uneven_wavelengths_need_header(save):
+    path = save(["sample,899,900,902,907", *(["S", 1, *row] for row in NUMBERS.tolist())])
+    with pytest.raises(RayscreenError, match="--header 1 "):
+        read_table(path)
+    assert_samples(read_table(path, ReadOptions(header=1)).frame[["900", "902", "907"]])
 
 
 def test_a_row_of_small_numbers_is_not_taken_for_names(save):
