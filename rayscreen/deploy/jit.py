@@ -1,10 +1,20 @@
 """How every hot loop is compiled."""
 
+import hashlib
+import os
+import pickle
+import re
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite.binding import ffi
 from numba import types
+from numba.core import caching, serialize
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 # Sums may be reordered, which vectorises them, but NaN and infinity keep their meaning.
@@ -15,11 +25,102 @@ _FLAGS: dict[str, Any] = {
 }
 
 
+_IMPORT = re.compile(r"from (rayscreen[\w.]*) import (\([^)]*\)|.*)")
+
+
+def sources_digest(package: Path) -> bytes:
+    """Of the modules that import this one, and of all they import in turn. Empty without sources.
+
+    A compiled loop has its callees and their constants built in, whichever file they come from.
+    """
+    texts, imports = {}, {}
+    for path in package.rglob("*.py"):
+        name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+        name = name.removesuffix(".__init__")
+        with suppress(OSError):  # an editor's lock file is a broken link
+            texts[name] = path.read_text("utf-8", "replace")
+            imports[name] = {
+                imported
+                for module, names in _IMPORT.findall(texts[name])
+                for imported in (
+                    module,
+                    *(f"{module}.{each}" for each in re.findall(r"\w+", names)),
+                )
+            }
+    used = [name for name in texts if __name__ in imports[name]]
+    for name in used:
+        used.extend(imports[name].intersection(texts).difference(used))
+    content = "".join(name + texts[name] for name in sorted(used))
+    return hashlib.sha256(content.encode()).digest() if used else b""
+
+
+_SOURCES = sources_digest(Path(__file__).parents[__name__.count(".") - 1])
+
+
+class _CacheFiles:
+    """A file for each signature and processor, led by a checksum of its code and of the sources.
+
+    numba's own index notices a change only in the function's file, and after a failed write it
+    points to whatever code was there before.
+    """
+
+    def __init__(self, stem: Path) -> None:
+        self._stem = stem
+
+    def load(self, key: Any) -> Any:
+        with suppress(OSError):
+            checksum, _, code = self._path(key).read_bytes().partition(b"\n")
+            if checksum == self._checksum(key, code):
+                return pickle.loads(code)
+        return None
+
+    def save(self, key: Any, data: Any) -> None:
+        code = serialize.dumps(data)
+        self._path(key).write_bytes(self._checksum(key, code) + b"\n" + code)
+
+    def _path(self, key: Any) -> Path:
+        variant = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        return Path(f"{self._stem}.{sys.implementation.cache_tag}.{variant}.jit")
+
+    def _checksum(self, key: Any, code: bytes) -> bytes:
+        origin = repr((_SOURCES, numba.__version__, self._path(key).name)).encode()
+        return hashlib.sha256(origin + code).hexdigest().encode()
+
+
+class _Cache(caching.FunctionCache):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        if _SOURCES:  # else numba goes by the frozen program or the archive as a whole
+            self._cache_file: Any = _CacheFiles(Path(self.cache_path, name))
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):  # a full disk costs the next process time, and nothing else
+            super().save_overload(sig, data)
+
+
 def _cached(function: Callable[..., Any], nogil: bool) -> Any:
-    try:
-        return numba.njit(function, cache=True, nogil=nogil, **_FLAGS)
-    except RuntimeError:  # neither the package's folder nor a home is writable
-        return numba.njit(function, nogil=nogil, **_FLAGS)
+    dispatcher: Any = numba.njit(function, nogil=nogil, **_FLAGS)
+    with suppress(RuntimeError):  # neither the package's folder nor a home is writable
+        dispatcher._cache = _Cache(function)
+    return dispatcher
+
+
+def _hold_compiler() -> None:
+    global_compiler_lock.acquire()
+    ffi.lib._lock.__enter__()
+
+
+def _release_compiler() -> None:
+    ffi.lib._lock.__exit__(None, None, None)
+    global_compiler_lock.release()
+
+
+# A fork waits while another thread compiles or loads a loop, or the child could never do either.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_hold_compiler, after_in_parent=_release_compiler, after_in_child=_release_compiler
+    )
 
 
 def compiled(function: Callable[..., Any]) -> Any:

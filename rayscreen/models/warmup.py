@@ -1,7 +1,7 @@
 """Compile the solver once, before workers start, so that each of them loads it from disk.
 
 numba compiles on one core, so on the first run a second process takes half of the loops. The halves
-share no loop but `add_rows`, which comes first, as two writers could spoil one loop's cache.
+share no loop but `add_rows`, which comes first and shows whether this is the first run.
 """
 
 import gc

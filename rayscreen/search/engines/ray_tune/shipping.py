@@ -54,14 +54,19 @@ class Shipment:
 
 
 def pack() -> Shipment:
-    """The running code with numba's cache, which spares nodes of the same processor compiling."""
+    """The running code with its compiled loops, which spares nodes of the same processor compiling.
+
+    A node checks each loop against the sources, so one that is outdated or half written is ignored.
+    """
     package, buffer = _package_folder(), io.BytesIO()
     assert package is not None
-    # numba matches its cache by the sources' times of change, which a tar archive keeps.
     with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
         for path in sorted(package.rglob("*")):
-            if path.suffix in (".py", ".nbi", ".nbc"):
-                archive.add(path, Path(_PACKAGE) / path.relative_to(package))
+            if path.suffix in (".py", ".jit"):
+                entry = archive.gettarinfo(path, str(_PACKAGE / path.relative_to(package)))
+                content = path.read_bytes()
+                entry.size = len(content)
+                archive.addfile(entry, io.BytesIO(content))
     versions = {name: _version(name) for name in _SAME_RELEASE}
     return Shipment(_fingerprint(package), buffer.getvalue(), versions)
 
