@@ -1,5 +1,6 @@
 """Sharing the cores between our own threads and those of BLAS."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,9 @@ from threadpoolctl import ThreadpoolController
 
 _NANOSECONDS_FOR_A_THREAD = 400_000
 
-
-_lock = threading.Lock()
-_limiters: list[Any] = []
+_lock = threading.RLock()
+_limiters: list[Any] = []  # of the process-wide limits, oldest first
+_holders: list[int] = []  # the threads that set them
 
 
 @cache
@@ -26,22 +27,65 @@ def available_cores() -> int:
 
 
 @cache
-def _blas() -> ThreadpoolController:
-    # Finding the libraries takes longer than a small search, so it is done once.
-    return ThreadpoolController().select(user_api="blas")
+def _blas() -> tuple[ThreadpoolController, ThreadpoolController]:
+    """The BLAS libraries whose limit holds for the whole process, and those where it is a thread's.
+
+    Finding them takes longer than a small search, so it is done once.
+    """
+    found = ThreadpoolController().select(user_api="blas")
+    shared: list[str] = []
+    own: list[str] = []
+    for each in found.info():
+        by_openmp = each["internal_api"] == "openblas" and each["threading_layer"] == "openmp"
+        is_own = each["internal_api"] == "mkl" or (by_openmp and os.name != "nt")
+        (own if is_own else shared).append(each["filepath"])
+    return found.select(filepath=shared), found.select(filepath=own)
 
 
 @contextmanager
 def blas_threads(count: int) -> Iterator[None]:
-    """Limit BLAS in the whole process. Calls on several threads may end in any order."""
+    """Limit BLAS for this thread, and for all if it has one limit. Calls may end in any order."""
     with _lock:
-        _limiters.append(_blas().limit(limits=count))
+        shared, own = _blas()
+        own_limiter = own.limit(limits=count)
+        _limiters.append(shared.limit(limits=count))
+        _holders.append(threading.get_ident())
     try:
         yield
     finally:
         with _lock:
-            # Always the newest, so that the last to leave restores what the first one found.
-            _limiters.pop().restore_original_limits()
+            _release(threading.get_ident())
+            own_limiter.restore_original_limits()
+
+
+def _release(holder: int) -> None:
+    _holders.remove(holder)
+    # Always the newest, so that the last to leave restores what the first one found.
+    _limiters.pop().restore_original_limits()
+
+
+def _forget_other_threads() -> None:
+    """They do not exist in a forked child, so they would never lift their limits."""
+    for holder in [each for each in _holders if each != threading.get_ident()]:
+        _release(holder)
+    _lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_other_threads
+    )
+
+
+def thread_pool(workers: int) -> ThreadPoolExecutor:
+    """For use inside `blas_threads(1)`, which with MKL or OpenMP does not reach new threads."""
+    return ThreadPoolExecutor(workers, "rayscreen", _limit_new_thread)
+
+
+def _limit_new_thread() -> None:
+    with _lock:
+        for library in _blas()[1].lib_controllers:
+            library.set_num_threads(1)
 
 
 @contextmanager
@@ -52,7 +96,9 @@ def own_threads() -> Iterator[int]:
     Its own limit is how users and schedulers say how many cores are ours.
     """
     # A limit holds for every BLAS, whereas some, such as cvxopt's, only ever have one thread.
-    allowed = max((pool["num_threads"] for pool in _blas().info()), default=available_cores())
+    with _lock:
+        limits = [each.num_threads for group in _blas() for each in group.lib_controllers]
+    allowed = max(limits, default=available_cores())
     with blas_threads(1):
         yield min(allowed, available_cores())
 
@@ -68,7 +114,7 @@ def in_parts(work: Callable[[int, int], None], count: int, cost: float, threads:
     if threads == 1:
         return work(0, count)
     own, *others = pairwise(count * k // threads for k in range(threads + 1))
-    with ThreadPoolExecutor(len(others)) as pool:
+    with thread_pool(len(others)) as pool:
         running = [pool.submit(work, *bounds) for bounds in others]
         work(*own)
         for future in running:

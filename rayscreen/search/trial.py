@@ -2,13 +2,12 @@
 
 import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 from sklearn import config_context
 
-from rayscreen.deploy.threads import available_cores, blas_threads
+from rayscreen.deploy.threads import available_cores, blas_threads, thread_pool
 from rayscreen.models.training import TrainContext, Workspace
 from rayscreen.qp.buffers import DEFAULT_BUDGET
 from rayscreen.qp.problem import Array
@@ -68,7 +67,7 @@ def out_of_fold(
             fit = setup.model.train(fold.data, context)
             return fold.preprocessing.restore(held_out(fit))
 
-    with blas_threads(1), ThreadPoolExecutor(workers) as pool:
+    with blas_threads(1), thread_pool(workers) as pool:
         try:
             predictions = list(pool.map(predict, range(len(objective.folds))))
         finally:

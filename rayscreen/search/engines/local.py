@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar, cast
 
-from rayscreen.deploy.threads import available_cores, blas_threads
+from rayscreen.deploy.threads import available_cores, blas_threads, thread_pool
 from rayscreen.search.batch import BatchRun
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.objective import Objective
@@ -32,7 +32,7 @@ def run(
 ) -> None:
     cores = settings.workers or available_cores()
     scheduler = _Race if coordinator.is_race else _FoldByFold
-    with blas_threads(1), ThreadPoolExecutor(cores, thread_name_prefix="rayscreen") as pool:
+    with blas_threads(1), thread_pool(cores) as pool:
         try:
             scheduler(coordinator, objective, pool, cores).run()
         except BaseException:
