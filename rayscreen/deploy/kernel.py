@@ -14,6 +14,12 @@ Points = Any  # rows of a dense array or of a SciPy CSR matrix
 
 KERNEL_NAMES = ("linear", "poly", "rbf", "laplacian", "tanimoto", "precomputed")
 
+# A distance taken from dot products is off by about 1e-16 of its points' squared lengths. Up to
+# this γ‖x‖², that changes a kernel entry by less than 1e-10.
+_REACH = 1e5
+_NEGLIGIBLE_EXPONENT = 100.0
+_PAIR_CELLS = 1 << 18
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -45,17 +51,33 @@ def squared_norms(points: Points) -> Array:
     return np.einsum("ij,ij->i", points, points)
 
 
+def middle(points: Array) -> Array:
+    """Roughly each column's median, which unlike the mean stays with most points."""
+    some = points[:: 1 + len(points) // 64]
+    return np.sort(some, axis=0)[len(some) // 2].astype(np.float64)
+
+
+def is_within_reach(kernel: Kernel, points: Points) -> bool:
+    """Whether dot products give an RBF kernel on these points accurately, for any other row."""
+    return bool(kernel.gamma * squared_norms(points).max() <= _REACH)
+
+
+def common_centre(kernel: Kernel, points: Array) -> Array | None:
+    """An origin that has all points within reach, or None if they lie too far apart."""
+    centre = points.mean(axis=0, dtype=np.float64)
+    return centre if is_within_reach(kernel, points - centre) else None
+
+
 class KernelColumns:
     """K(·, points), with the work that depends on `points` alone done once."""
 
     def __init__(self, kernel: Kernel, points: Points) -> None:
-        self.kernel = kernel
-        # Distances from dot products cancel badly far from the origin.
+        self.kernel, self.points = kernel, points
         centred = kernel.name == "rbf" and not is_sparse(points) and len(points) > 0
-        self.centre = points.mean(axis=0) if centred else None
-        self.points = points if self.centre is None else points - self.centre
+        self.centre = middle(points) if centred else None
+        self.shifted = points if self.centre is None else points - self.centre
         if kernel.name in ("rbf", "tanimoto"):
-            self.norms = squared_norms(self.points)
+            self.norms = squared_norms(self.shifted)
 
     def rows(self, A: Points) -> Array:
         """K(A, points), shape (len(A), len(points))."""
@@ -64,10 +86,11 @@ class KernelColumns:
             return dense(A[:, self.points])
         if kernel.function is not None:
             return self._called(kernel.function, A)
-        if kernel.name == "laplacian":
-            return np.exp(-kernel.gamma * _manhattan(A, self.points))
-        if self.centre is not None:
-            A = dense(A) - self.centre
+        if kernel.name in ("rbf", "laplacian"):
+            with np.errstate(over="ignore", invalid="ignore"):
+                distances = self._squared(A) if kernel.name == "rbf" else self._manhattan(A)
+                distances *= -kernel.gamma
+            return np.exp(distances, out=distances)
         # In place from here on: a fresh array costs more than the arithmetic.
         dots = dense(A @ self.points.T).astype(np.float64, copy=False)
         if kernel.name == "linear":
@@ -78,19 +101,54 @@ class KernelColumns:
             with np.errstate(over="ignore"):
                 return _power(dots, kernel.degree)
         own = squared_norms(A)[:, None]
-        if kernel.name == "rbf":
-            dots *= -2
-            dots += own
-            dots += self.norms
-            # A distance below its own rounding error is that of a point from itself.
-            dots *= dots > 2e-14 * own
-            dots *= -kernel.gamma
-            return np.exp(dots, out=dots)
         # Two rows of zeros are alike, so 0/0 is to be 1.
         dots[np.ix_(own[:, 0] == 0, self.norms == 0)] = 1
         union = np.where(own == 0, 2.0, own) - dots
         union += self.norms
         return np.divide(dots, union, out=dots)
+
+    def _squared(self, A: Points) -> Array:
+        shifted = A if self.centre is None else dense(A) - self.centre
+        own = squared_norms(shifted)
+        distances = dense(shifted @ self.shifted.T).astype(np.float64, copy=False)
+        distances *= -2
+        distances += own[:, None]
+        distances += self.norms
+        np.maximum(distances, 0, out=distances)
+        return self._corrected(distances, A, own, squared_norms)
+
+    def _manhattan(self, A: Points) -> Array:
+        B = self.points
+        distances = np.empty((A.shape[0], B.shape[0]))
+        if not is_sparse(B):
+            for i, row in enumerate(dense(A)):
+                distances[i] = np.abs(B - row).sum(axis=1)
+            return distances
+        by_column, lengths = B.tocsc(), _absolute_sums(B)
+        for i in range(A.shape[0]):
+            row = dense(A[i : i + 1]).ravel()
+            used = np.flatnonzero(row)
+            shared = by_column[:, used].toarray()
+            distances[i] = lengths + (np.abs(shared - row[used]) - np.abs(shared)).sum(axis=1)
+        return self._corrected(distances, A, _absolute_sums(A), _absolute_sums)
+
+    def _corrected(
+        self, distances: Array, A: Points, own: Array, length: Callable[[Points], Array]
+    ) -> Array:
+        """Where sums as large as `own` cancelled, redo the near distances by differences."""
+        gamma, B = self.kernel.gamma, self.points
+        far = (gamma * own > _REACH).nonzero()[0]
+        if not len(far):
+            return distances
+        least = distances[far] - 1e-12 * own[far, None]
+        rows, columns = (~(gamma * least > _NEGLIGIBLE_EXPONENT)).nonzero()
+        A = type(B)(A[far]) if is_sparse(B) else dense(A[far])
+        width = A.nnz // len(far) + B.nnz // B.shape[0] if is_sparse(B) else B.shape[1]
+        step = 1 + _PAIR_CELLS // (1 + width)
+        for start in range(0, len(rows), step):
+            i, j = rows[start : start + step], columns[start : start + step]
+            distances[far[i], j] = length(A[i] - B[j])
+        return distances
 
     def _called(self, function: Callable[[Points, Points], Any], A: Points) -> Array:
         values = dense(function(A, self.points)).astype(np.float64)
@@ -111,16 +169,5 @@ def _power(base: Array, degree: int) -> Array:
     return np.multiply(base, _power(np.square(base), degree // 2), out=base)
 
 
-def _manhattan(A: Points, B: Points) -> Array:
-    distances = np.empty((A.shape[0], B.shape[0]))
-    if not is_sparse(B):
-        for i, row in enumerate(dense(A)):
-            distances[i] = np.abs(B - row).sum(axis=1)
-        return distances
-    by_column, lengths = B.tocsc(), np.asarray(abs(B).sum(axis=1)).ravel()
-    for i in range(A.shape[0]):
-        row = dense(A[i : i + 1]).ravel()
-        used = np.flatnonzero(row)
-        shared = by_column[:, used].toarray()
-        distances[i] = lengths + (np.abs(shared - row[used]) - np.abs(shared)).sum(axis=1)
-    return distances
+def _absolute_sums(points: Points) -> Array:
+    return np.asarray(abs(points).sum(axis=1)).ravel()

@@ -1,11 +1,13 @@
 """What is left of any model after training: a kernel expansion and a rule to read it."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from rayscreen.deploy import startup  # noqa: F401  (frees the locks of a forked child)
 from rayscreen.deploy.kernel import Array, Kernel, KernelColumns, Points
 
 # Kernel entries above which compiled code pays: at once if it is loaded, else for its import.
@@ -41,12 +43,15 @@ class Expansion:
             return expand(self.kernel, self.vectors, self.weights, X) + self.intercepts
         step = max(16, X.shape[1] // 2, _TILE_ENTRIES // n_vectors)
         if n_rows <= step:
-            return self._columns.rows(X) @ self.weights + self.intercepts
-        tiles = (self._columns.rows(X[i : i + step]) for i in range(0, n_rows, step))
+            return self._prepared.rows(X) @ self.weights + self.intercepts
+        tiles = (self._prepared.rows(X[i : i + step]) for i in range(0, n_rows, step))
         return np.concatenate([tile @ self.weights for tile in tiles]) + self.intercepts
 
-    @cached_property
-    def _columns(self) -> KernelColumns:
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property  # pickles of 0.1.0 hold an outdated one as `_columns`
+    def _prepared(self) -> KernelColumns:
         return KernelColumns(self.kernel, self.vectors)
 
 

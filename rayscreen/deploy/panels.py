@@ -19,11 +19,13 @@ _STRIP = 32  # panels, which stay in the cache while the rows pass
 class Metric(NamedTuple):
     """Rows within the distance `reach` of the origin get their distances from dot products.
 
-    That takes half the time of summing squared differences, but cancels further out.
+    That takes half the time of summing squared differences, but cancels further out. Distances
+    are multiplied by `factor`.
     """
 
     squared: bool
     reach: float
+    factor: float
 
 
 @brief
@@ -50,7 +52,8 @@ def _distances(
     features = np.uint64(rows.shape[1] - 1)
     n0, n1 = rows[group, features, 0], rows[group, features, 1]
     n2, n3 = rows[group, features, 2], rows[group, features, 3]
-    by_dots = (n0 < metric.reach) & (n1 < metric.reach) & (n2 < metric.reach) & (n3 < metric.reach)
+    factor = metric.factor
+    by_dots = max(n0, n1, n2, n3) * factor < metric.reach
     for panel in range(first, stop):
         t0 = t1 = t2 = t3 = zeros(rows)
         if by_dots:
@@ -69,6 +72,8 @@ def _distances(
             for k in range(features):
                 d0, d1, d2, d3 = _differences(rows, group, load(panels, (panel, k, 0)), k)
                 t0, t1, t2, t3 = t0 + abs(d0), t1 + abs(d1), t2 + abs(d2), t3 + abs(d3)
+        if factor != 1:
+            t0, t1, t2, t3 = t0 * factor, t1 * factor, t2 * factor, t3 * factor
         put(tiles, (0, panel - first, 0), t0)
         put(tiles, (1, panel - first, 0), t1)
         put(tiles, (2, panel - first, 0), t2)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rayscreen.deploy.kernel import middle, squared_norms
+
 
 @dataclass(frozen=True, eq=False)
 class Region:
@@ -25,7 +27,7 @@ class Region:
 
 def nearest_distance(rows: np.ndarray, centres: np.ndarray, step: int = 4096) -> np.ndarray:
     # Moving the origin to the data keeps the expanded square from cancelling.
-    origin = centres.mean(axis=0)
+    origin = middle(centres)
     shifted = centres - origin
     half_norms = (shifted**2).sum(axis=1) / 2
     distances = np.empty(len(rows))
@@ -33,4 +35,8 @@ def nearest_distance(rows: np.ndarray, centres: np.ndarray, step: int = 4096) ->
         block = rows[start : start + step]
         nearest = (half_norms - (block - origin) @ shifted.T).argmin(axis=1)
         distances[start : start + step] = np.linalg.norm(block - centres[nearest], axis=1)
+    # Far from the origin it cancels all the same, and may have picked another centre.
+    unsure = (distances > 0) & (distances**2 < 1e-10 * squared_norms(rows - origin))
+    for i in np.flatnonzero(unsure):
+        distances[i] = np.linalg.norm(centres - rows[i], axis=1).min()
     return distances

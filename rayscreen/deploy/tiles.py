@@ -7,7 +7,15 @@ import numpy as np
 
 from rayscreen.deploy import panels
 from rayscreen.deploy.jit import compiled
-from rayscreen.deploy.kernel import Array, Kernel, KernelColumns, Points, dense, is_sparse
+from rayscreen.deploy.kernel import (
+    Array,
+    Kernel,
+    KernelColumns,
+    Points,
+    common_centre,
+    dense,
+    is_sparse,
+)
 from rayscreen.deploy.lanes import lane_count
 from rayscreen.deploy.threads import in_parts, own_threads, threads_for
 
@@ -78,7 +86,8 @@ class Tiles:
         self.plain = None if is_compiled(kernel, points) else KernelColumns(kernel, points)
         if self.plain is None:
             squared = kernel.name == "rbf"
-            self._metric = panels.Metric(squared, precision.reach if squared else 0.0)
+            factor = _factor(kernel) if precision.dtype == np.float64 else 1.0
+            self._metric = panels.Metric(squared, precision.reach if squared else 0.0, factor)
             self._panels = panels.pack(points, lane_count(precision.dtype))
             self._row_cost = self.size * entry_cost(kernel, points, precision)
 
@@ -149,19 +158,35 @@ class Tiles:
         panels.fill(rows, self._panels, self._metric, out, first // self._panels.shape[2])
 
 
+def _factor(kernel: Kernel) -> float:
+    """What turns a compiled kernel into 2^−(factor × distance)."""
+    return (2 if kernel.name == "rbf" else 1) * kernel.gamma / math.log(2)
+
+
+def origin(kernel: Kernel, points: Points) -> Array | None:
+    """The centre for `place` in float64. None where moving the points would only round them."""
+    return common_centre(kernel, points) if kernel.name == "rbf" and not is_sparse(points) else None
+
+
 def place(kernel: Kernel, points: Points, centre: Array | None, dtype: Any) -> Points:
-    """Points as `Tiles` takes them: a compiled kernel becomes 2^−distance in `dtype`."""
+    """Points as `Tiles` takes them.
+
+    In float32 they are scaled here, which brings them into its range. In float64 their distances
+    are scaled instead, so that neighbours far from the origin keep every digit of their difference.
+    """
     if not is_compiled(kernel, points):
         return points
-    scale = kernel.gamma / math.log(2)
-    scale = math.sqrt(2 * scale) if kernel.name == "rbf" else scale
-    placed = np.empty(points.shape, dtype)
-    return np.multiply(points - centre, scale, out=placed, casting="same_kind")
+    centred = np.subtract(points, 0.0 if centre is None else centre, dtype=np.float64, order="C")
+    if dtype == np.float64:
+        return centred
+    scale = math.sqrt(_factor(kernel)) if kernel.name == "rbf" else _factor(kernel)
+    with np.errstate(over="ignore"):  # an infinitely far point is as good as a very far one
+        return np.multiply(centred, scale, out=np.empty(points.shape, dtype), casting="same_kind")
 
 
 def expand(kernel: Kernel, vectors: Points, weights: Array, X: Points) -> Array:
     """K(X, vectors) @ weights in float64, on every usable core."""
-    centre = None if is_sparse(vectors) else vectors.mean(axis=0)
+    centre = origin(kernel, vectors)
     placed = place(kernel, vectors, centre, np.float64)
     weights = np.array(weights, np.float64, order="F")
     outputs = np.empty((X.shape[0], weights.shape[1]))
@@ -169,7 +194,7 @@ def expand(kernel: Kernel, vectors: Points, weights: Array, X: Points) -> Array:
     def expand_rows(start: int, stop: int) -> None:
         for i in range(start, stop, _PREDICTED_ROWS):
             rows = X[i : min(i + _PREDICTED_ROWS, stop)]
-            rows = type(vectors)(rows) if centre is None else dense(rows)
+            rows = type(vectors)(rows) if is_sparse(vectors) else dense(rows)
             totals = np.zeros((weights.shape[1], rows.shape[0]))
             tiles = Tiles(kernel, place(kernel, rows, centre, np.float64), DOUBLE, 1)
             tiles.accumulate(placed, weights, totals)

@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
+from sklearn.gaussian_process.kernels import RBF
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.validation import check_is_fitted
 
+from rayscreen.deploy.kernel import dense, is_within_reach
 from rayscreen.deploy.machine import Expansion
 from rayscreen.errors import RayscreenError
 
@@ -38,6 +40,13 @@ def to_sklearn(fitted: Any) -> Pipeline:
         weights = np.zeros(width)
     elif expansion.kernel.name == "precomputed":
         weights = np.bincount(expansion.vectors, weights, minlength=width)
+    elif expansion.kernel.name == "rbf" and not is_within_reach(
+        expansion.kernel, expansion.vectors
+    ):
+        # `pairwise_kernels` takes distances from dot products, which cancel this far out.
+        by_differences = RBF((2 * expansion.kernel.gamma) ** -0.5)
+        vectors = dense(expansion.vectors).copy()
+        kernel.set_params(func=by_differences, kw_args={"Y": vectors}, accept_sparse=False)
     elif expansion.vectors is not None:
         kernel.set_params(func=pairwise_kernels, kw_args=_kernel_arguments(expansion))
     linear = LinearRegression()

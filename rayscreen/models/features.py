@@ -53,7 +53,7 @@ class Features:
         """G for these rows, as a new array."""
         if self.kernel.name == "linear":
             return reduce(_product, self.maps, X) if self.maps else np.array(dense(X))
-        kernel, centre = self.kernel, self.data.sample.centre
+        kernel, centre = self.kernel, self.data.sample.origin(self.kernel, np.float64)
         columns = place(kernel, self.data.sample.columns(kernel, self.basis), centre, np.float64)
         G = np.empty((X.shape[0], len(self.basis)))
         Tiles(kernel, columns, DOUBLE, 1).fill(place(kernel, X, centre, np.float64), G)

@@ -8,7 +8,16 @@ import numpy as np
 
 from rayscreen.deploy.kernel import Kernel, Points, is_sparse, squared_norms
 from rayscreen.deploy.threads import in_parts
-from rayscreen.deploy.tiles import QUICK, Precision, Tiles, add_rows, entry_cost, is_compiled, place
+from rayscreen.deploy.tiles import (
+    QUICK,
+    Precision,
+    Tiles,
+    add_rows,
+    entry_cost,
+    is_compiled,
+    origin,
+    place,
+)
 from rayscreen.qp.buffers import Buffers
 from rayscreen.qp.gram import ROUNDING_UNIT, MatrixGram, StoredGram, gather
 from rayscreen.qp.problem import Array
@@ -38,6 +47,10 @@ class Sample:
         if self.centre is None:
             return 0.0
         return float(squared_norms(self.points[: self.size] - self.centre).mean())
+
+    def origin(self, kernel: Kernel, dtype: Any) -> Array | None:
+        """The centre for `place`. `single_precision_loss` accounts for that of float32."""
+        return origin(kernel, self.points[: self.size]) if dtype == np.float64 else self.centre
 
     def diagonal(self, kernel: Kernel) -> Array:
         if kernel.name in UNIT_DIAGONAL:
@@ -89,7 +102,7 @@ class KernelGram(MatrixGram):
         super().__init__(sample.diagonal(kernel), columns, precision.dtype, buffers)
         self.kernel, self.sample, self.precision, self.threads = kernel, sample, precision, threads
         self.roundoff = sample.roundoff(kernel, precision)
-        self.points = place(kernel, sample.points, sample.centre, self.dtype)
+        self.points = place(kernel, sample.points, sample.origin(kernel, self.dtype), self.dtype)
         capacity = min(size, buffers.budget // (columns * self.dtype.itemsize))
         # Keeping a small share of compiled rows gains less than larger working sets do.
         if _is_cheap(kernel, sample, precision) or (
@@ -215,7 +228,7 @@ def kernel_gram(
     is_cheap = _is_cheap(kernel, sample, precision)
     if math.prod(shape) * dtype.itemsize > (_SMALL if is_cheap else max(_SMALL, buffers.budget)):
         return KernelGram(kernel, sample, precision, buffers, threads)
-    points = place(kernel, sample.points, sample.centre, dtype)
+    points = place(kernel, sample.points, sample.origin(kernel, dtype), dtype)
     matrix = _take_rows(buffers, shape, dtype)
     Tiles(kernel, points, precision, threads).fill_own(matrix)
     gram = StoredGram(matrix, buffers)

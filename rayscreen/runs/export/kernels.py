@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import helper
 
-from rayscreen.deploy.kernel import Kernel, dense, squared_norms
+from rayscreen.deploy.kernel import Kernel, common_centre, dense, squared_norms
 from rayscreen.deploy.machine import Expansion
 from rayscreen.runs.export.graph import DOUBLE, Graph
 
@@ -29,8 +29,9 @@ def _poly(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> str:
 
 
 def _rbf(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> str:
-    # Distances from dot products cancel badly far from the origin.
-    centre = vectors.mean(axis=0)
+    centre = common_centre(kernel, vectors)
+    if centre is None:
+        return _by_differences(graph, kernel, vectors, rows)
     dots, norms = _dots_and_norms(graph, vectors - centre, graph("Sub", rows, centre))
     return _decay(graph, kernel, graph("Sub", norms, graph("Add", dots, dots)))
 
@@ -41,12 +42,13 @@ def _tanimoto(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> s
     return graph("Where", graph("Equal", norms, 0.0), 1.0, ratio)
 
 
-def _laplacian(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> str:
+def _by_differences(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> str:
     """Sums a feature at a time: broadcasting would hold rows × vectors × features numbers."""
     step = graph.inner()
     total, of_rows, of_vectors = (graph.new_name() for _ in range(3))
-    gaps = step("Abs", step("Sub", step("Unsqueeze", of_rows, [1]), of_vectors))
-    result = step("Add", total, gaps)
+    gaps = step("Sub", step("Unsqueeze", of_rows, [1]), of_vectors)
+    terms = step("Mul", gaps, gaps) if kernel.name == "rbf" else step("Abs", gaps)
+    result = step("Add", total, terms)
     arguments = [(total, [None, None]), (of_rows, [None]), (of_vectors, [None])]
     body = helper.make_graph(
         step.nodes,
@@ -70,4 +72,4 @@ def _decay(graph: Graph, kernel: Kernel, distances: str) -> str:
     return graph("Exp", graph("Mul", distances, -float(kernel.gamma)))
 
 
-KERNELS = {"poly": _poly, "rbf": _rbf, "tanimoto": _tanimoto, "laplacian": _laplacian}
+KERNELS = {"poly": _poly, "rbf": _rbf, "tanimoto": _tanimoto, "laplacian": _by_differences}
