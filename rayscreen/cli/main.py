@@ -1,15 +1,15 @@
 """The `rayscreen` command: picks the subcommand, and turns a user's fault into one line."""
 
 import argparse
-import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from rayscreen import __version__
 from rayscreen.cli import export, predict, report, tune
-from rayscreen.cli.terminal import INTERRUPTED, printable
+from rayscreen.cli.terminal import INTERRUPTED, READER_GONE, expendable_output, printable
 from rayscreen.errors import RayscreenError
+from rayscreen.runs.interrupts import interrupts
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,14 +31,17 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name that the terminal's encoding lacks must not end a search.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = build_parser().parse_args(argv)
+    with expendable_output(), interrupts.handled():
+        return _run(build_parser().parse_args(argv))
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         return arguments.run(arguments) or 0
     except RayscreenError as error:
         cause = str(error)
+    except BrokenPipeError:  # as in `predict --out /dev/stdout | head`
+        return READER_GONE
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except KeyboardInterrupt:

@@ -15,6 +15,7 @@ from rayscreen.runs.advice import advise
 from rayscreen.runs.assessment import Assessment, Trained, assess, fit, train
 from rayscreen.runs.folder import Summary
 from rayscreen.runs.importance import permutation_importance
+from rayscreen.runs.interrupts import interrupts
 from rayscreen.runs.job import Job
 from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.package import build_predictor
@@ -32,7 +33,7 @@ class Findings:
     """Filled in step by step, so that Ctrl-C keeps whatever is known by then."""
 
     interrupted: bool
-    fitted: Any = None
+    fitted: Any
     assessment: Assessment | None = None
     out_of_fold: Predictions | None = None
     importance: tuple[dict[str, Any], ...] = ()
@@ -40,14 +41,13 @@ class Findings:
 
 def conclude(job: Job, outcome: SearchOutcome, nested: list[Trained], folder: Path) -> Summary:
     """`nested` holds the winner of each outer fold. The model file is written first."""
-    findings = Findings(interrupted=outcome.stopped_by == "interrupt")
+    started = time.monotonic()
+    fitted = fit(job, outcome.best.params, job.all_rows)
+    findings = Findings(outcome.stopped_by == "interrupt" or interrupts.received, fitted)
     try:
-        _investigate(job, outcome, nested, findings)
+        with interrupts.allowed():
+            _investigate(job, outcome, nested, findings, time.monotonic() - started)
     except KeyboardInterrupt:
-        if findings.fitted is None:
-            if findings.interrupted:
-                raise
-            findings.fitted = fit(job, outcome.best.params, job.all_rows)
         findings.interrupted = True
     model = _package(job, outcome, findings)
     modelfile.save(model, folder / files.MODEL)
@@ -58,11 +58,10 @@ def conclude(job: Job, outcome: SearchOutcome, nested: list[Trained], folder: Pa
     return summary
 
 
-def _investigate(job: Job, outcome: SearchOutcome, nested: list[Trained], found: Findings) -> None:
+def _investigate(
+    job: Job, outcome: SearchOutcome, nested: list[Trained], found: Findings, fit_seconds: float
+) -> None:
     params, main = outcome.best.params, job.plan.main
-    started = time.monotonic()
-    found.fitted = fit(job, params, job.all_rows)
-    fit_seconds = time.monotonic() - started
 
     def has_time_for(fits: int) -> bool:
         return not found.interrupted or fits * fit_seconds <= GRACE_SECONDS

@@ -2,9 +2,8 @@
 
 import shlex
 import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -14,6 +13,7 @@ from rayscreen.runs import folder as files
 from rayscreen.runs.assessment import Trained, train
 from rayscreen.runs.conclusion import conclude
 from rayscreen.runs.folder import RunInfo, Summary
+from rayscreen.runs.interrupts import interrupts
 from rayscreen.runs.job import Job, make_jobs
 from rayscreen.runs.location import claimed_folder, has_trials, target_folders
 from rayscreen.runs.metrics import Metric
@@ -111,14 +111,15 @@ def _run_all(runs: list[_Run], options: TuneOptions, observer: Observer) -> list
     on_ray = options.engine == "ray"
     session = ray_session(options.address, options.workers, observer.say) if on_ray else None
     stops: list[str] = []
-    with session or nullcontext(), _terminate_as_interrupt():
+    with session or nullcontext():
         for run in runs:
             if stops:
                 observer.say("")
                 _introduce(run, observer)
-            stops.append(_run_one(run, observer).stopped_by)
-            if "interrupt" in stops:
-                break
+            with interrupts.allowed():
+                stops.append(_run_one(run, observer).stopped_by)
+            if interrupts.received or "interrupt" in stops:
+                return [*stops, "interrupt"]
     return stops
 
 
@@ -139,13 +140,16 @@ def _introduce(run: _Run, observer: Observer) -> None:
 
 def _run_one(run: _Run, observer: Observer) -> Summary:
     outcome = _search(run, *run.searches()[0], "Search", observer)
+    interrupts.deferred = True
+    interrupts.received |= outcome.stopped_by == "interrupt"
     nested: list[Trained] = []
-    if outcome.stopped_by != "interrupt":
+    if not interrupts.received:
         try:
-            nested, cut_short = _outer_winners(run, observer)
+            with interrupts.allowed():
+                nested, cut_short = _outer_winners(run, observer)
             outcome = replace(outcome, stopped_by="time_budget") if cut_short else outcome
         except KeyboardInterrupt:
-            outcome = replace(outcome, stopped_by="interrupt")
+            interrupts.received = True
     observer.say("Fitting the winner on all rows, and testing it.")
     summary = conclude(run.job, outcome, nested, run.folder)
     observer.finished(run.folder, summary)
@@ -171,20 +175,14 @@ def _search(
 ) -> SearchOutcome:
     job = run.job
     with observer.searching(title, job.metric) as on_progress:
-        return run_search(job.objective(stage), job.space, settings, on_progress, observer.say)
 
+        def watch(progress: Progress) -> None:
+            if progress.latest and stage is job.plan.main:
+                interrupts.deferred = True  # There is a model to lose from the moment this ends.
+            on_progress(progress)
 
-@contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
-    """A job scheduler's SIGTERM acts as Ctrl-C also between searches and after the last."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+        objective = job.objective(stage)
+        return run_search(objective, job.space, settings, watch, observer.say, (signal.SIGINT,))
 
 
 def _how_to_resume(root: Path, options: TuneOptions) -> str:

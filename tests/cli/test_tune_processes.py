@@ -5,14 +5,27 @@ import resource
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 
 from rayscreen.cli.main import main
-from tests.cli.commands import QUICK, Run, refusal, start, wait_for_trials, wave, write
+from rayscreen.runs import conclusion
+from rayscreen.search.coordinator import Coordinator
+from tests.cli.commands import (
+    QUICK,
+    SCRIPT,
+    Run,
+    refusal,
+    start,
+    tune,
+    wait_for_trials,
+    wave,
+    write,
+)
 
 ENDLESS = ["--trials", "1000000", "--out", "run"]
 RESUME = ["--resume", "--out", "run", "--engine", "local"]
@@ -76,13 +89,87 @@ def test_a_killed_run_keeps_others_out_until_it_dies_and_then_resumes(capsys):
     assert RUN.trials.param_C.is_unique
 
 
-def test_sigterm_writes_the_best_model():
-    with running(write(wave()), *QUICK, *ENDLESS) as process:
-        wait_for_trials(process, "run", 5)
-        process.terminate()
-        process.communicate(timeout=120)
-    assert process.returncode == 130
+def test_a_closed_terminal_writes_the_best_model():
+    terminal, line = os.openpty()
+    command = [sys.executable, SCRIPT, write(wave()), *QUICK, *ENDLESS]
+    with subprocess.Popen(command, preexec_fn=lambda: os.login_tty(line)) as process:
+        try:
+            os.close(line)
+            while not (Path("run/trials.jsonl").exists() and finished_lines()):
+                os.read(terminal, 2**16)
+            os.close(terminal)
+            assert process.wait(120) == 130
+        finally:
+            process.kill()
+    assert RUN.summary["stopped_by"] == "interrupt"
     assert RUN.model.target == "y"
+
+
+def signal_before(monkeypatch, owner, name, *signals):
+    original = getattr(owner, name)
+
+    def signalled(*arguments, **options):
+        for number in signals:
+            signal.raise_signal(number)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, signalled)
+
+
+@pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("step", ["record", "fit", "assess", "build_predictor"])
+def test_no_signal_costs_the_model_and_nor_do_repeats(monkeypatch, step, first):
+    if step == "record":
+        signal_before(monkeypatch, Coordinator, step, first)
+    else:
+        signal_before(monkeypatch, conclusion, step, first)
+    signal_before(monkeypatch, conclusion, "_predictions_table", signal.SIGHUP, signal.SIGTERM)
+    more = ENDLESS if step == "record" else ["--out", "run"]
+    assert main(["tune", write(wave(60)), *QUICK, *more]) == 130
+    assert RUN.model.target == RUN.summary["target"] == "y"
+    assert Path("run/report.html").exists()
+
+
+def test_a_second_ctrl_c_gives_up_on_the_model(monkeypatch):
+    signal_before(monkeypatch, conclusion, "fit", signal.SIGINT, signal.SIGINT)
+    assert main(["tune", write(wave(60)), *QUICK, "--out", "run"]) == 130
+    assert len(RUN.trials) == 6
+    assert not Path("run/model.rayscreen").exists()
+
+
+def test_under_nohup_the_search_goes_on(monkeypatch):
+    signal_before(monkeypatch, Coordinator, "record", signal.SIGHUP)
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert tune(wave(60)).summary["trials"] == {"ok": 6}
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+def test_every_command_gives_its_result_when_nobody_reads_its_messages():
+    for command in (
+        ["tune", write(wave(60)), *QUICK, "--out", "run"],
+        ["predict", "run", "data.csv", "--out", "predicted.csv"],
+        ["export", "run", "--onnx", "model.onnx"],
+        ["report", "run"],
+    ):
+        reader, writer = os.pipe()
+        os.close(reader)
+        with os.fdopen(writer, "w", 1) as pipe, redirect_stdout(pipe), redirect_stderr(pipe):
+            assert main(command) == 0
+    assert RUN.summary["stopped_by"] == "finished"
+    assert Path("predicted.csv").read_text().count("\n") == 61
+    assert Path("model.onnx").exists()
+
+
+def test_predictions_are_appended_to_a_file_that_standard_output_appends_to():
+    tune(wave(60))
+    Path("all.txt").write_text("earlier\n")
+    command = '"$0" -m rayscreen predict run data.csv --out /dev/stdout >> all.txt 2>&-'
+    subprocess.run(["sh", "-c", command, sys.executable], check=True)
+    lines = Path("all.txt").read_text().splitlines()
+    assert lines[:2] == ["earlier", "prediction"]
+    assert np.allclose(np.array(lines[2:], float), RUN.model.predict(wave(60)))
 
 
 def test_a_disk_that_refuses_the_model_loses_no_trial(monkeypatch):
