@@ -108,6 +108,11 @@ class Coordinator:
             self._stopped_by = reason
             self.cancel.set()
 
+    def charge(self, seconds: float) -> None:
+        """Take a wait out of the time budget, if it comes before `elapsed` counts it."""
+        if self._began is None:
+            self._budget -= seconds
+
     def memory_needed(self) -> int:
         """The most bytes that one worker takes: for a fit, and for its prepared folds."""
         objective = self.objective

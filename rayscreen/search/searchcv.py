@@ -7,9 +7,10 @@ import sys
 import time
 import warnings
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TextIO
 
 from joblib import effective_n_jobs
 from sklearn import get_config
@@ -23,7 +24,7 @@ from sklearn.utils.validation import check_is_fitted
 from rayscreen.errors import RayscreenError
 from rayscreen.models.registry import MODELS, from_sklearn
 from rayscreen.search import wrappers
-from rayscreen.search.engines.ray_tune.session import ray_is_running
+from rayscreen.search.engines.ray_tune.session import is_ray_driver, reserved_cores
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Params, Progress, SearchOutcome, SearchSettings
 from rayscreen.search.results import cv_results, grid_rows
@@ -191,7 +192,7 @@ class SearchCV(GridSearchCV):
     def _settings(self) -> SearchSettings:
         engine = self.engine
         if engine == "auto":
-            engine = "ray" if self.address is not None or ray_is_running() else "local"
+            engine = "ray" if self.address is not None or is_ray_driver() else "local"
         sampler, n_trials = self.sampler, self.n_iter if self.n_trials is None else self.n_trials
         if sampler == "auto" and (self.n_iter is not None or self.param_distributions is not None):
             sampler, n_trials = "random", 10 if n_trials is None else n_trials
@@ -202,6 +203,8 @@ class SearchCV(GridSearchCV):
             workers = None
         else:
             workers = effective_n_jobs(self.n_jobs)
+        if engine == "local" and (self.n_jobs or 0) < 0 and (cores := reserved_cores()) is not None:
+            workers = max(int(cores) + 1 + (self.n_jobs or 0), 1)
         return SearchSettings(
             sampler=sampler,
             n_trials=n_trials,
@@ -268,19 +271,23 @@ class _Printer:
     def __call__(self, progress: Progress) -> None:
         if not progress.latest:
             folds, left = len(self._objective.folds), progress.total - progress.done
-            print(
+            _announce(
                 f"Fitting {folds} folds for each of {left} candidates, "
-                f"totalling {folds * left} fits"
+                f"totalling {folds * left} fits",
+                sys.stdout,
             )
         first = progress.done - len(progress.latest) + 1
         for count, trial in enumerate(progress.latest if self._verbose > 1 else (), first):
             params = ", ".join(f"{name}={value}" for name, value in trial.params.items())
             end = f"score={trial.score:.4g}" if trial.status == "ok" else trial.status
-            print(f"[{count}/{progress.total}] {params}; {end}; {trial.seconds:.2f} s")
+            _announce(
+                f"[{count}/{progress.total}] {params}; {end}; {trial.seconds:.2f} s", sys.stdout
+            )
 
 
-def _announce(message: str) -> None:
-    print(message, file=sys.stderr)
+def _announce(message: str, stream: TextIO | None = None) -> None:
+    with suppress(OSError):  # A closed pipe or terminal must not cost the search.
+        print(message, file=stream or sys.stderr)
 
 
 def _warn_of_faults(outcome: SearchOutcome) -> None:

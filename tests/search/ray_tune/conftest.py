@@ -1,6 +1,19 @@
 """Ray reads some of its safe settings on import, so import it before any test module does."""
 
-from rayscreen.search.engines.ray_tune.settings import IMPORT_SETTINGS, environment
+import shutil
 
-with environment(IMPORT_SETTINGS):
+import pytest
+
+from rayscreen.search.engines.ray_tune import settings
+
+with settings.environment(settings.IMPORT_SETTINGS):
     import ray  # noqa: F401
+
+
+@pytest.fixture(scope="module")
+def private_folder():
+    """For a module's cluster, with its token."""
+    folder = settings.make_private_folder()
+    with settings.ensured_token(folder):
+        yield folder
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,9 +1,9 @@
 """Searches on a real two-node cluster, in a Ray session that the user opened."""
 
 import contextlib
+import multiprocessing
 import os
 import re
-import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ray
+from ray import tune
 from ray.cluster_utils import Cluster
 from ray.util import state
 from scipy.stats import loguniform
@@ -19,7 +20,7 @@ from threadpoolctl import threadpool_info
 
 from rayscreen import RayscreenError
 from rayscreen.search.engines.ray_tune import dispatch, settings
-from rayscreen.search.engines.ray_tune.session import ray_session
+from rayscreen.search.engines.ray_tune.session import ray_session, signals_kept
 from tests.search.ray_tune import tools
 from tests.search.ray_tune.tools import Meeting, assert_matches_libsvm, node_of, search, wait_for
 
@@ -49,12 +50,12 @@ class Nodes:
 
 
 @pytest.fixture(scope="module")
-def nodes(tmp_path_factory):
+def nodes(tmp_path_factory, private_folder):
     """The second node has a broken copy of rayscreen, so it works only with the shipped one."""
     stale = tmp_path_factory.mktemp("stale")
     (stale / "rayscreen").mkdir()
     (stale / "rayscreen" / "__init__.py").write_text("raise ImportError('a stale copy')")
-    nodes = Nodes(settings.make_private_folder())
+    nodes = Nodes(private_folder)
     try:
         nodes.add(_system_config=QUICK)
         nodes.add(stale)
@@ -66,7 +67,6 @@ def nodes(tmp_path_factory):
     finally:
         ray.shutdown()
         nodes.cluster.shutdown()
-        shutil.rmtree(nodes.folder, ignore_errors=True)
 
 
 def owner_name():
@@ -127,7 +127,7 @@ def test_the_users_session_is_left_running_and_free(finished):
 def test_metrics_can_be_scraped(finished, nodes):
     outcome, name = finished
     url = f"http://127.0.0.1:{nodes.cluster.head_node.metrics_export_port}/metrics"
-    token = os.environ.get("RAY_AUTH_TOKEN") or settings.ensure_token().read_text().strip()
+    token = os.environ.get("RAY_AUTH_TOKEN") or settings.token_file().read_text().strip()
 
     def scrape():
         pattern = rf'^ray_rayscreen_(\w+){{.*search="{name}".*}} (\S+)$'
@@ -237,8 +237,10 @@ def test_searches_side_by_side_repeat_a_lone_one_exactly(nodes, tmp_path):
         assert len({result.worker for result in outcome.results}) == 1
         return [(result.params, result.score, result.source_trial) for result in outcome.results]
 
+    variables = dict(os.environ)
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(swarm, [0, 1], [Meeting(tmp_path)] * 2)
+    assert variables == dict(os.environ)
     assert first != second
     assert first == swarm(0, tools.score)
 
@@ -302,6 +304,52 @@ def test_thousands_of_candidates_go_in_batches_over_several_experiments(nodes, m
     assert len({result.worker for result in outcome.results}) > 2
     files = [path for path in nodes.folder.rglob("*") if path.is_file()]
     assert sum(path.stat().st_size for path in files) < 100 * 2**20
+
+
+def test_a_search_says_what_it_waits_for_and_its_budget_ends_the_wait(nodes):
+    said, taken = [], ray.util.placement_group([{"CPU": 1}] * 2)
+    ray.get(taken.ready())
+    try:
+        with pytest.raises(RayscreenError, match="time budget ended in the wait for 1 core and"):
+            search(announce=said.append, time_budget=0.1)
+    finally:
+        ray.util.remove_placement_group(taken)
+    (line,) = said
+    assert re.fullmatch(
+        r"Waiting for 1 core and 0\.\d+ GiB on one Ray node \(.*0 of 2 cores.*", line
+    )
+    wait_for(lambda: ray.available_resources().get("CPU") == 2)
+
+
+def test_a_trainable_that_holds_the_cores_searches_on_its_own_one(nodes, tmp_path):
+    def trainable(config):
+        from tests.search.ray_tune.tools import searches_with_each_engine
+
+        return {"answers": searches_with_each_engine()}
+
+    # On the head: the other node's rayscreen is broken.
+    cores = tune.PlacementGroupFactory([{"CPU": 1, "node:__internal_head__": 0.01}, {"CPU": 1}])
+    options = tune.RunConfig(storage_path=str(tmp_path), verbose=0)
+    with signals_kept():
+        (result,) = tune.Tuner(tune.with_resources(trainable, cores), run_config=options).fit()
+    workers, threads, refusal = result.metrics["answers"]
+    assert (workers, threads) == ({"local"}, 1)
+    assert "holds cores itself" in refusal
+
+
+def test_a_forked_child_searches_locally(nodes):
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe()
+    child = context.Process(target=lambda: writer.send(tools.searches_with_each_engine()))
+    child.start()
+    try:
+        assert reader.poll(tools.PATIENCE)
+        workers, _, refusal = reader.recv()
+    finally:
+        child.kill()
+        child.join()
+    assert workers == {"local"}
+    assert "in a fork" in refusal
 
 
 def test_a_session_refuses_the_address_of_another_cluster(nodes):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -30,15 +29,16 @@ def free_port():
 
 
 @pytest.fixture(scope="module")
-def head():
+def head(private_folder):
     """Its address, its dashboard's address, and the environment of a shell on its machine."""
-    folder, port, dashboard = settings.make_private_folder(), free_port(), free_port()
+    folder, port, dashboard = private_folder, free_port(), free_port()
     variables = os.environ | settings.local_cluster_settings(folder)
     variables.pop("RAY_ADDRESS", None)
     ports = [f"--port={port}", f"--dashboard-port={dashboard}"]
     # The defaults are fixed numbers, which another cluster on this machine may hold.
-    for name in ("ray-client-server-port", "dashboard-agent-listen-port"):
-        ports.append(f"--{name}={free_port()}")
+    variables["CLIENT_PORT"] = str(free_port())
+    ports += [f"--ray-client-server-port={variables['CLIENT_PORT']}"]
+    ports += [f"--dashboard-agent-listen-port={free_port()}"]
     ports += ["--min-worker-port=0", "--max-worker-port=0"]
     command = [*RAY, "start", "--head", "--block", "--num-cpus=1", *ports]
     with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as process:
@@ -54,7 +54,6 @@ def head():
             for child in children:
                 with suppress(psutil.NoSuchProcess):
                     child.kill()
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture
@@ -96,6 +95,21 @@ def test_a_job_runs_the_same_command(head, project):
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"Joined the Ray cluster at {address}" in done.stdout
     assert_finished(out, project)
+
+
+THROUGH_THE_CLIENT = """
+import os, ray
+from tests.search.ray_tune.tools import searches_with_each_engine
+ray.init(f"ray://127.0.0.1:{os.environ['CLIENT_PORT']}")
+print(*searches_with_each_engine())
+"""
+
+
+def test_after_connecting_with_ray_client_a_search_is_local(head, project):
+    done = run([sys.executable, "-c", THROUGH_THE_CLIENT], project, head[2])
+    assert done.returncode == 0, done.stderr
+    assert "{'local'}" in done.stdout
+    assert "through Ray Client" in done.stdout
 
 
 def test_a_wrong_token_gives_one_line(head, project):

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from rayscreen import RayscreenError
+from rayscreen.search.engines.ray_tune import session, settings
 from rayscreen.search.engines.ray_tune.session import ray_session
 from tests.search.ray_tune.tools import PATIENCE, fetch, survivors, wait_for
 
@@ -82,27 +83,56 @@ def test_a_default_run_is_private_silent_and_leaves_nothing(home):
 
         print(file=process.stdin, flush=True)
         after = json.loads(process.stdout.readline())
-        assert after == {"changed": ["RAY_AUTH_TOKEN_PATH"], "running": False}
+        assert after == {"changed": [], "running": False}
         assert not survivors(children)
         assert not private.exists()
+        assert not token.exists()
         assert process.communicate("\n", PATIENCE) == ("", "")
-    assert not token.exists()
     assert not list(home.glob("*ray*"))
 
 
-def test_a_killed_driver_leaves_nothing_and_the_users_token_is_used(home):
-    (home / ".ray").mkdir()
-    (home / ".ray" / "auth_token").write_text("a" * 64)
-    with default_run(home) as process:
-        dashboard, token = read_banner(process)
-        assert token == home / ".ray" / "auth_token"
-        assert "default_run.py" in fetch(f"{dashboard}/api/jobs/", "a" * 64)
+def test_a_driver_that_is_killed_in_a_search_leaves_nothing(home):
+    with default_run(home, "search") as process:
+        _, token = read_banner(process)
+        wait_for(lambda: list(token.parent.glob("ray/*/rayscreen-tune-*")))
         children = psutil.Process(process.pid).children(recursive=True)
         private = Path(children[0].environ()["HOME"])
         assert len(children) > 5
         assert private.exists()
     wait_for(lambda: not survivors(children))
     assert not private.exists()
+    assert not token.exists()
+    assert not list(home.parent.glob("long*/*"))
+
+
+def test_the_users_own_token_is_used_and_kept(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home))
+    for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    (token := home / ".ray" / "auth_token").parent.mkdir()
+    token.write_text("a" * 64)
+    with settings.ensured_token(tmp_path):
+        assert settings.local_cluster_settings(tmp_path)["RAY_AUTH_TOKEN_PATH"] == str(token)
+    assert token.read_text() == "a" * 64
+
+
+def test_variables_are_put_back_when_the_first_to_set_them_leaves_first(monkeypatch):
+    monkeypatch.delenv("TUNE_EXAMPLE", raising=False)
+    first, second = (settings.environment({"TUNE_EXAMPLE": "1"}) for _ in range(2))
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert os.environ["TUNE_EXAMPLE"] == "1"
+    assert "TUNE_EXAMPLE" not in os.environ
+
+
+def test_a_listener_is_found_and_only_loopback_passes():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        assert server.getsockname() in session.listeners([psutil.Process()])
+    session.check_loopback({("127.0.0.1", 1), ("::1", 1), ("::ffff:127.0.0.1", 1)})
+    for host in ("0.0.0.0", "::", "192.0.2.1", "::ffff:192.0.2.1"):
+        with pytest.raises(RayscreenError, match=f"stopped, as it listened on {host} "):
+            session.check_loopback({("127.0.0.1", 1), (host, 2)})
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "ray://127.0.0.1:1", "http://127.0.0.1:1", ":1"])

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 import urllib.request
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from sklearn import svm
 from sklearn.metrics import mean_squared_error
 from sklearn.model_selection import GridSearchCV, KFold
 
-from rayscreen import SVR
+from rayscreen import SVR, RayscreenError, SearchCV
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import SearchSettings
 from rayscreen.search.run import run_search
@@ -29,11 +31,32 @@ def data(seed=0, rows=90):
     return X, np.sin(2 * X[:, 0]) + X[:, 1] + 0.1 * random.normal(size=rows)
 
 
-def search(scoring="neg_mean_squared_error", on_progress=None, space=GRID, seed=0, **settings):
+def search(
+    scoring="neg_mean_squared_error",
+    on_progress=None,
+    space=GRID,
+    seed=0,
+    announce=print,
+    **settings,
+):
     X, y = data(seed)
     objective = Objective(SVR(tol=1e-6), X, y, KFold(3).split(X), scoring)
     settings = SearchSettings(engine="ray", seed=0, **settings)
-    return run_search(objective, make_space(space, n_features=3), settings, on_progress)
+    return run_search(objective, make_space(space, n_features=3), settings, on_progress, announce)
+
+
+def searches_with_each_engine():
+    """The workers and the number of threads that "auto" uses, and how "ray" is refused."""
+    threads, space = set(), {"gamma": [0.1, 0.2, 0.4, 0.8]}
+
+    def scorer(estimator, X, y):
+        threads.add(threading.get_ident())
+        return score(estimator, X, y)
+
+    auto = SearchCV(SVR(), space, scoring=scorer).fit(*data())
+    with pytest.raises(RayscreenError, match="local engine") as refusal:
+        SearchCV(SVR(), space, engine="ray").fit(*data())
+    return {trial.worker for trial in auto.trials_}, len(threads), str(refusal.value)
 
 
 def assert_matches_libsvm(outcome):

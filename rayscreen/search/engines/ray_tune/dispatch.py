@@ -12,7 +12,7 @@ from typing import Any
 from rayscreen.errors import RayscreenError
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.engines.ray_tune.owner import OwnerHandle, serialise
-from rayscreen.search.engines.ray_tune.placement import Share, count_slots, live_nodes
+from rayscreen.search.engines.ray_tune.placement import Share, Wait, count_slots, live_nodes
 from rayscreen.search.records import BatchReport
 
 _OVERHEAD_SECONDS = 0.02  # what Tune spends on a trial
@@ -25,12 +25,18 @@ _PATIENCE_SECONDS = 3.0  # how long a short search waits for workers that are st
 
 class Dispatcher:
     def __init__(
-        self, coordinator: Coordinator, owner: OwnerHandle, worker: Share, cores: int | None
+        self,
+        coordinator: Coordinator,
+        owner: OwnerHandle,
+        worker: Share,
+        cores: int | None,
+        wait: Wait,
     ) -> None:
         self.fault: Exception | None = None
         self._coordinator = coordinator
         self._owner = owner
         self._worker = worker
+        self._wait = wait
         self._most_workers = None if cores is None else max(cores // worker.cpus, 1)
         self._live: dict[str, int | None] = {}  # by Tune's trial id: the batch, if it has one
         self._starting: set[str] = set()  # the live trials that start a new worker
@@ -73,6 +79,10 @@ class Dispatcher:
             self._starting.add(trial)
             return {}
         return None
+
+    def placed(self, workers: int) -> None:
+        """Be told, at each of Tune's steps, for how many workers Ray has found room."""
+        self.fault = self.fault or self._wait.update(waiting=not workers and bool(self._live))
 
     def is_beaten(self, forfeit: BatchReport) -> bool:
         """Record a racing batch as pruned if the present leader leaves it no hope."""

@@ -4,6 +4,7 @@ import secrets
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -15,7 +16,7 @@ from rayscreen.search.engines.ray_tune import hooks
 from rayscreen.search.engines.ray_tune.dispatch import Dispatcher
 from rayscreen.search.engines.ray_tune.metrics import Metrics
 from rayscreen.search.engines.ray_tune.owner import OwnerHandle
-from rayscreen.search.engines.ray_tune.placement import Share, live_nodes, size_worker
+from rayscreen.search.engines.ray_tune.placement import Share, Wait, live_nodes, size_worker
 from rayscreen.search.engines.ray_tune.remote import SearchWorker
 from rayscreen.search.engines.ray_tune.session import (
     Announce,
@@ -43,9 +44,8 @@ def run_on_cluster(
 ) -> None:
     """Run the coordinator's batches on at most `cores` cores of the connected cluster."""
     nodes, left = live_nodes(), coordinator.total - len(coordinator.results)
-    if not nodes:
-        announce("Waiting for a node with CPUs to join the Ray cluster.")
     worker = size_worker(_PROCESS_BYTES + coordinator.memory_needed(), left, cores, nodes)
+    wait = Wait(coordinator, worker, announce)
     search = f"search-{secrets.token_hex(4)}"
     coordinator.listeners.append(Metrics(search, objective))
     with (
@@ -56,7 +56,7 @@ def run_on_cluster(
     ):
         _run_experiments(
             coordinator,
-            lambda: Dispatcher(coordinator, owner, worker, cores),
+            lambda: Dispatcher(coordinator, owner, worker, cores, wait),
             _worker_config(search, worker),
         )
 
@@ -93,7 +93,10 @@ def _run_experiments(
 
 
 def _run_experiment(dispatcher: Dispatcher, config: dict[str, Any]) -> None:
-    with tempfile.TemporaryDirectory(prefix="rayscreen-tune-") as storage:
+    # Among the cluster's own files, which go with it even if this process is killed.
+    context = ray.get_runtime_context()
+    session = Path(context.get_temp_dir()) / context.get_session_name()
+    with tempfile.TemporaryDirectory(prefix="rayscreen-tune-", dir=session) as storage:
         tune.Tuner(
             SearchWorker,
             param_space=config,

@@ -46,6 +46,8 @@ class RaceScheduler(_Hook, FIFOScheduler):
 
         An older one is waiting for a new worker, which Tune would kill to reuse the free one.
         """
+        # No public call tells a worker that is starting from one that has no room to start.
+        self._dispatcher.placed(tune_controller._tune_controller._actor_manager.num_live_actors)
         trials = tune_controller.get_trials()
         return trials[-1] if trials and trials[-1].status == Trial.PENDING else None
 

@@ -1,6 +1,7 @@
 """The one way in which rayscreen starts or joins Ray. Importing this does not import Ray."""
 
 import importlib
+import ipaddress
 import json
 import logging
 import os
@@ -10,11 +11,13 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from rayscreen.deploy.threads import available_cores
 from rayscreen.errors import RayscreenError
@@ -38,15 +41,48 @@ class _Shared:
     lock: threading.Lock = field(default_factory=threading.Lock)
     stack: ExitStack = field(default_factory=ExitStack)
     users: int = 0
+    inherited: bool = False  # through a fork, which copies a connection without its threads
+
+    def after_fork(self) -> None:
+        self.inherited = self.lock.locked() or _is_connected()
 
 
 _shared = _Shared()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_shared.after_fork)
 
 
-def ray_is_running() -> bool:
-    """Whether this process is connected to Ray."""
-    ray = sys.modules.get("ray")
-    return ray is not None and ray.is_initialized()
+def is_ray_driver() -> bool:
+    """Whether this process has a connection of its own to Ray, and is not one of its workers."""
+    return _obstacle() is None and _is_connected() and reserved_cores() is None
+
+
+def reserved_cores() -> float | None:
+    """What Ray gave to the task, actor or trainable that this code runs in, if there is one."""
+    if not _is_connected() or _worker().mode != sys.modules["ray"].WORKER_MODE:
+        return None
+    return sys.modules["ray"].get_runtime_context().get_assigned_resources().get("CPU", 0)
+
+
+def _worker() -> Any:
+    """Ray's record of this process, or None until Ray is imported."""
+    return getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+
+
+def _is_connected() -> bool:
+    return _worker() is not None and _worker().connected
+
+
+def _obstacle() -> str | None:
+    """Why this process cannot run a search on Ray."""
+    client = getattr(sys.modules.get("ray.util.client"), "ray", None)
+    if client is not None and client.is_connected():
+        return "through Ray Client (ray://); run it on the cluster with `ray job submit`"
+    # A driver's thread also tells of a fork that came before this module was imported.
+    listener = getattr(_worker(), "listener_thread", None) if _is_connected() else None
+    if _shared.inherited or (listener is not None and not listener.is_alive()):
+        return "in a fork of a process that uses Ray; start processes with the 'spawn' method"
+    return None
 
 
 def session_is_ours() -> bool:
@@ -64,8 +100,10 @@ def ray_session(
     (or RAY_ADDRESS, which `ray job submit` sets). With neither it starts a cluster of at most
     `workers` cores that listens on loopback only, wants a token and contacts nothing outside.
     """
+    if obstacle := _obstacle():
+        raise RayscreenError(f"a search cannot use Ray {obstacle}, or use the local engine")
     with _shared.lock:
-        if ray_is_running():
+        if _is_connected():
             _check_same_cluster(address)
         else:
             _shared.stack = _open(address or os.environ.get("RAY_ADDRESS"), workers, announce)
@@ -81,7 +119,7 @@ def ray_session(
 
 def _open(address: str | None, workers: int | None, announce: Announce) -> ExitStack:
     with ExitStack() as stack:
-        stack.enter_context(settings.preserved(*_SET_BY_RAY))
+        stack.enter_context(settings.environment({name: os.getenv(name) for name in _SET_BY_RAY}))
         if address and address != "local":
             _join(stack, address, announce)
         else:
@@ -129,11 +167,35 @@ def _start_local(stack: ExitStack, workers: int | None, announce: Announce) -> N
     if "error" in started:
         cause = started["error"].strip().splitlines()[0]
         raise RayscreenError(f"Ray did not start ({cause}); the local engine does not need it")
+    holder, driver = psutil.Process(head.pid), psutil.Process()
+    check_loopback(listeners([holder, *holder.children(recursive=True)]))
+    users_own = listeners([driver])
     _connect(stack, started["address"], {"env_vars": settings.worker_home()})
+    check_loopback(listeners([driver]) - users_own)
     if started["dashboard"]:
         announce(f"Ray dashboard: http://{started['dashboard']} ({_how_to_get_in()})")
     else:
         announce("Ray's dashboard did not start; the search does not need it.")
+
+
+def listeners(processes: Iterable[psutil.Process]) -> set[tuple[str, int]]:
+    """The addresses and ports on which these processes accept connections."""
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += process.net_connections("tcp")
+    return {(one.laddr.ip, one.laddr.port) for one in found if one.status == psutil.CONN_LISTEN}
+
+
+def check_loopback(addresses: set[tuple[str, int]]) -> None:
+    """Ray does not promise that our settings keep it on loopback, so their effect is checked."""
+    for host, port in sorted(addresses):
+        address = ipaddress.ip_address(host)
+        if not (getattr(address, "ipv4_mapped", None) or address).is_loopback:
+            raise RayscreenError(
+                f"the private Ray cluster was stopped, as it listened on {host} (port {port}) and "
+                "not on loopback only; the local engine does not need it"
+            )
 
 
 def _prepare_driver(announce: Announce) -> None:
@@ -146,8 +208,10 @@ def _prepare_driver(announce: Announce) -> None:
 
 @contextmanager
 def _head_process(cpus: int) -> Iterator["subprocess.Popen[str]"]:
-    folder = settings.make_private_folder()
-    try:
+    with ExitStack() as stack:
+        folder = settings.make_private_folder()
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        stack.enter_context(settings.ensured_token(folder))
         head = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("head.py"), str(cpus), folder],
             env=os.environ | settings.local_cluster_settings(folder),
@@ -157,18 +221,14 @@ def _head_process(cpus: int) -> Iterator["subprocess.Popen[str]"]:
             text=True,
             start_new_session=True,  # Ctrl-C must reach the driver only.
         )
-        try:
-            yield head
-        finally:
-            head.communicate("stop\n")
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        stack.callback(head.communicate, "stop\n")
+        yield head
 
 
 def _how_to_get_in() -> str:
     if os.environ.get("RAY_AUTH_MODE", "token").lower() != "token":
         return "open to every user of this machine, as RAY_AUTH_MODE turns the token off"
-    return f"log in with the token in {settings.ensure_token() or '$RAY_AUTH_TOKEN'}"
+    return f"log in with the token in {settings.token_file() or '$RAY_AUTH_TOKEN'}"
 
 
 def _join(stack: ExitStack, address: str, announce: Announce) -> None:

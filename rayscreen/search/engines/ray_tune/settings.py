@@ -4,12 +4,12 @@ By default a Ray head listens on the network, asks cloud metadata addresses wher
 a usage report. Nothing here imports Ray, which reads some of these variables on import.
 """
 
-import atexit
 import os
 import secrets
-import shutil
 import sys
 import tempfile
+import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,27 +21,31 @@ _LONGEST_TEMP_FOLDER = 18
 # stops Ray from uploading the working folder and rebuilding the environment.
 IMPORT_SETTINGS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 
-
-@contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set environment variables, and put back what was there."""
-    with preserved(*variables):
-        os.environ.update(variables)
-        yield
+_lock = threading.Lock()
+_earlier: defaultdict[str, list[str | None]] = defaultdict(list)
 
 
 @contextmanager
-def preserved(*names: str) -> Iterator[None]:
-    """Undo whatever the block does to these environment variables."""
-    before = {name: os.environ.get(name) for name in names}
+def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Set or unset variables, and put back what was there. Threads may leave in any order."""
+    with _lock:
+        for name, value in variables.items():
+            _earlier[name].append(os.environ.get(name))
+            _set(name, value)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        with _lock:
+            for name in variables:
+                # Always the newest, so that the last to leave restores what the first one found.
+                _set(name, _earlier[name].pop())
+
+
+def _set(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
 
 
 def make_private_folder() -> Path:
@@ -57,7 +61,7 @@ def local_cluster_settings(folder: Path) -> dict[str, str]:
     # No setting turns the metadata requests off, but Ray skips them when it finds this file in
     # the home folder. So Ray's own processes get a private home.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    token = ensure_token()
+    token = token_file()
     return {
         **IMPORT_SETTINGS,
         **({"RAY_AUTH_TOKEN_PATH": str(token)} if token else {}),
@@ -81,23 +85,31 @@ def worker_home() -> dict[str, str]:
     return dict.fromkeys(("HOME", "USERPROFILE"), str(Path.home()))
 
 
-def ensure_token() -> Path | None:
-    """The file with the token that Ray will use, or None if it is in RAY_AUTH_TOKEN.
-
-    A user without a token gets one outside their home. Ray keeps the first token that it reads for
-    as long as the process lives, so the file and RAY_AUTH_TOKEN_PATH stay that long too: a later
-    `ray.init()` would otherwise start a cluster that refuses its own driver.
-    """
+def token_file() -> Path | None:
+    """The file with the token that Ray will use, or None if it is in RAY_AUTH_TOKEN."""
     if os.environ.get("RAY_AUTH_TOKEN"):
         return None
-    if named := os.environ.get("RAY_AUTH_TOKEN_PATH"):
-        return Path(named).absolute()
-    usual = Path.home() / ".ray" / "auth_token"
-    if usual.is_file():
-        return usual
-    folder = make_private_folder()
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    token = folder / "token"
-    token.write_text(secrets.token_hex(32))
-    os.environ["RAY_AUTH_TOKEN_PATH"] = str(token)
-    return token
+    named = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    return Path(named).absolute() if named else Path.home() / ".ray" / "auth_token"
+
+
+@contextmanager
+def ensured_token(folder: Path) -> Iterator[None]:
+    """A user without a token gets one in the cluster's `folder`, so that it goes when that does."""
+    usual = token_file()
+    if usual is None or usual.is_file() or os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        yield
+        return
+    (folder / "token").write_text(secrets.token_hex(32))
+    _forget_token()
+    try:
+        with environment({"RAY_AUTH_TOKEN_PATH": str(folder / "token")}):
+            yield
+    finally:
+        _forget_token()
+
+
+def _forget_token() -> None:
+    """Ray keeps the first token that it reads, which the next cluster would refuse."""
+    if (core := sys.modules.get("ray._raylet")) is not None:
+        core.AuthenticationTokenLoader.instance().reset_cache()
