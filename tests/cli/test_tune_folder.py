@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from rayscreen.cli.main import main
+from rayscreen.qp import clock
 from rayscreen.runs.folder import read_summary
 from rayscreen.runs.location import settle_options
 from tests.cli.commands import QUICK, Run, contents, refusal, space, tune, wave, write
@@ -151,7 +152,9 @@ def test_resume_refuses_a_change_by_name(capsys, arguments, cause):
     assert contents("run") == before
 
 
-def test_a_time_budget_ends_the_search_with_a_model(capsys):
+def test_a_time_budget_ends_the_search_with_a_model(capsys, monkeypatch):
+    log = Path("run/trials.jsonl")  # ten trials take a second, on any machine
+    monkeypatch.setattr(clock, "now", lambda: log.exists() and log.read_text().count("\n") / 10)
     run = tune(wave(), "--sampler", "pso", "--trials", "1000000", "--time-budget", "2s")
     assert run.summary["stopped_by"] == "time_budget"
     assert run.summary["test_score"] > 0

@@ -3,8 +3,10 @@
 import csv
 import dataclasses
 import math
+import os
 import random
 import shutil
+from importlib.util import find_spec
 
 import pytest
 
@@ -104,9 +106,11 @@ def finish_run(folder, trials, pairs=((1, 2), (5, 4), (9, 9)), part="test", pick
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no chromium on PATH")
-    playwright = pytest.importorskip("playwright.sync_api")
+    if not ((chromium := shutil.which("chromium")) and find_spec("playwright")):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("the browser tests need playwright, and chromium on PATH")
+    from playwright import sync_api as playwright
+
     offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     flags = [*offline, "--disable-gpu", "--disable-quic", "--no-first-run"]
     with playwright.sync_playwright() as driver:

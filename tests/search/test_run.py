@@ -1,29 +1,47 @@
 import signal
 import threading
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.stats import loguniform
-from sklearn.model_selection import KFold
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import KFold, ShuffleSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_info
 
 from rayscreen import SVR, RayscreenError, SearchCV
 from rayscreen.models.registry import MODELS
+from rayscreen.qp import clock
+from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.objective import Objective
 from rayscreen.search.samplers import SAMPLERS
 from tests.search.problems import FOLDS, GRID, objective, regression, search
 
 RANGES = {"C": loguniform(0.1, 100), "gamma": loguniform(0.01, 1)}
 EASY = {"kernel": ["rbf"], "C": [1.0]}
-ENDLESS = {"kernel": ["poly"], "degree": [9], "C": [1e6], "gamma": [1.0], "coef0": [1.0]}
 
 
-def unscaled():
-    rng = np.random.default_rng(0)
-    X, y = rng.uniform(0, 3, (900, 4)), rng.normal(size=900)
-    return Objective(SVR(), X, y, FOLDS.split(X))
+@pytest.fixture
+def watch(monkeypatch):
+    """Stops the clock. Only `watch.pass_time`, and a minute for each `watch.slow`, move it."""
+
+    class Watch:
+        def __init__(self):
+            self.seconds = 1.0
+
+        def pass_time(self, seconds):
+            self.seconds += seconds
+
+        def slow(self, A, B):
+            self.pass_time(60)
+            return rbf_kernel(A, B)
+
+    watch = Watch()
+    monkeypatch.setattr(clock, "now", lambda: watch.seconds)
+    return watch
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
@@ -69,10 +87,64 @@ def test_the_process_is_left_as_it_was():
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("rayscreen_")]
 
 
-def test_a_trial_over_its_limit_is_timed_out_and_the_search_goes_on():
-    outcome = search(unscaled(), [ENDLESS, EASY], trial_time_limit=1.5)
+def test_a_trial_over_its_limit_is_timed_out_and_the_search_goes_on(watch):
+    outcome = search(None, [{"kernel": [watch.slow]}, EASY], trial_time_limit=1.5, workers=1)
     assert [result.status for result in outcome.results] == ["timed_out", "ok"]
     assert outcome.best.number == 1
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_only_a_higher_limit_makes_a_resume_rerun_what_timed_out(tmp_path, watch, sampler):
+    spec = {"kernel": [watch.slow, "rbf"], "C": [1.0, 2.0]}
+
+    def run(limit):
+        ran, options = [], {"folder": tmp_path, "resume": True, "workers": 1, "sampler": sampler}
+        outcome = search(
+            None, spec, lambda p: ran.extend(p.latest), trial_time_limit=limit, **options
+        )
+        assert len((tmp_path / "trials.csv").read_text().splitlines()) == 5
+        return [result.status for result in ran], [result.params for result in outcome.results]
+
+    statuses, candidates = run(2)
+    assert sorted(statuses) == ["ok", "ok", "timed_out", "timed_out"]
+    assert run(2) == run(1) == ([], candidates)
+    assert run(3) == (["timed_out"] * 2, candidates)
+    assert run(np.inf) == (["ok"] * 2, candidates)
+    assert run(np.inf) == ([], candidates)
+
+
+def test_a_suspension_counts_against_neither_the_limit_nor_the_budget(monkeypatch):
+    asleep = []
+
+    def kernel(A, B):
+        if not asleep:
+            asleep.append(1e6)  # the wall clock jumps, and no processor time passes
+        return rbf_kernel(A, B)
+
+    times = {"monotonic": lambda: time.monotonic() + sum(asleep), "process_time": time.process_time}
+    monkeypatch.setattr(clock, "time", SimpleNamespace(**times))
+    monkeypatch.setattr(clock, "_last", clock._last)
+    spec = {"kernel": [kernel], "C": [1.0, 2.0]}
+    outcome = search(None, spec, trial_time_limit=1e4, time_budget=1e4, workers=1)
+    assert asleep
+    assert [result.status for result in outcome.results] == ["ok", "ok"]
+    assert outcome.seconds + outcome.best.seconds < 1e4
+
+
+def test_the_clock_counts_long_work_and_watched_waits(monkeypatch):
+    wall, used = [0.0], [0.0]
+    times = SimpleNamespace(monotonic=lambda: sum(wall), process_time=lambda: sum(used))
+    monkeypatch.setattr(clock, "time", times)
+    monkeypatch.setattr(clock, "_last", (0.0, 0.0, 0.0))
+    wall.append(50)
+    used.append(100)  # on two cores
+    assert clock.now() == 50
+    for _ in range(100):
+        wall.append(0.125)
+        clock.now()
+    assert clock.now() == 62.5
+    wall.append(60)
+    assert 62.5 <= clock.now() < 63
 
 
 def test_an_unconverged_trial_never_wins():
@@ -81,30 +153,43 @@ def test_an_unconverged_trial_never_wins():
     assert outcome.best.number == 1
 
 
-def test_the_time_budget_keeps_what_finished():
-    outcome = search(None, RANGES, sampler="random", n_trials=10**6, time_budget=1.0)
+def test_the_time_budget_keeps_what_finished(watch):
+    options = {"sampler": "random", "n_trials": 10**6, "time_budget": 1.0}
+    outcome = search(None, RANGES, lambda progress: watch.pass_time(0.3), **options)
     assert outcome.stopped_by == "time_budget"
     assert {result.status for result in outcome.results} == {"ok"}
 
 
-def test_the_time_budget_holds_inside_a_solve():
+def test_the_time_budget_holds_inside_a_solve(watch):
+    one_fold = objective(cv=ShuffleSplit(1, random_state=0))
     with pytest.raises(RayscreenError, match="no trial finished within"):
-        search(unscaled(), ENDLESS, time_budget=0.2)
+        search(one_fold, {"kernel": [watch.slow]}, time_budget=0.2, trial_time_limit=np.inf)
 
 
-def test_an_endless_candidate_does_not_take_its_batch_past_the_budget():
-    outcome = search(unscaled(), [{"C": [0.1, 0.2]}, ENDLESS], workers=1, time_budget=2.0)
+def test_an_endless_candidate_does_not_take_its_batch_past_the_budget(watch):
+    def slow(A, B):
+        watch.pass_time(0.9)  # more than a fold's share of the budget
+        return rbf_kernel(A, B)
+
+    spec = [{"C": [0.1, 0.2]}, {"kernel": [slow], "C": [1e3]}]
+    outcome = search(None, spec, workers=1, time_budget=2.0)
     assert outcome.stopped_by == "time_budget"
     assert [result.number for result in outcome.results] == [0, 1]
 
 
-def test_ctrl_c_stops_a_solve_and_keeps_the_finished_trials():
-    def interrupt_soon(progress):
-        if progress.done:
-            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+def test_ctrl_c_stops_a_solve_and_keeps_the_finished_trials(monkeypatch):
+    stopped, stop = threading.Event(), Coordinator.stop
+    monkeypatch.setattr(Coordinator, "stop", lambda *arguments: (stop(*arguments), stopped.set()))
+
+    def interrupted(A, B):
+        if not stopped.is_set():
+            signal.raise_signal(signal.SIGINT)
+            stopped.wait()
+        return rbf_kernel(A, B)
 
     # With this seed the swarm, which asks for one candidate at a time, begins with the easy one.
-    outcome = search(unscaled(), [EASY, ENDLESS], interrupt_soon, sampler="pso", seed=1, workers=1)
+    problem, spec = objective(cv=ShuffleSplit(1, random_state=0)), [EASY, {"kernel": [interrupted]}]
+    outcome = search(problem, spec, sampler="pso", seed=1, workers=1)
     assert outcome.stopped_by == "interrupt"
     assert [result.params["kernel"] for result in outcome.results] == ["rbf"]
 
