@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from rayscreen.deploy.atomic import write_atomically
 from rayscreen.errors import RayscreenError
 from rayscreen.search.cells import safe_cell
+from rayscreen.search.functions import function_digests
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import TrialResult
 from rayscreen.search.space import Space
@@ -58,6 +59,9 @@ class TrialLog:
         self._space = space
         self._names = space.names
         self._synced = time.monotonic()
+        self._header: dict[str, Any] = {}
+        self._functions: dict[str, str] | None = None  # the digests that a resume must match
+        self._appends = 0
 
     def check(self, identity: dict[str, str], resume: bool) -> int | None:
         """Refuse to overwrite trials, or to add others to them. Returns their search's seed."""
@@ -71,8 +75,9 @@ class TrialLog:
             raise RayscreenError(
                 f"{self._folder} holds an earlier search: resume it, or use another folder"
             )
-        earlier, seed = self._read_header()
-        if changed := [name for name in identity if earlier.get(name) != identity[name]]:
+        earlier, self._functions, seed = self._read_header()
+        changed = [name for name in identity if earlier.get(name) != identity[name]]
+        if changed := changed or self._changed_functions():
             raise RayscreenError(
                 f"cannot resume the search in {self._folder}, as this changed: {', '.join(changed)}"
             )
@@ -97,8 +102,10 @@ class TrialLog:
 
     def begin(self, header: dict[str, Any], earlier: Iterable[TrialResult]) -> None:
         """Write the header, cut a half-written line off the log, and bring the table into line."""
-        text = json.dumps({"format": FORMAT, **header}, indent=2)
-        write_atomically(self._folder / HEADER, text.encode())
+        if self._functions is None:
+            self._functions = function_digests(self._objective, self._space)
+        self._header = {"format": FORMAT, **header, "functions": self._functions}
+        self._write_header()
         size = len(self._whole_lines())
         with (self._folder / LOG).open("ab") as file:
             file.truncate(size)
@@ -106,6 +113,9 @@ class TrialLog:
         write_atomically(self._folder / TABLE, _as_csv([names, *map(self._row, earlier)]))
 
     def append(self, results: tuple[TrialResult, ...]) -> None:
+        self._appends += 1
+        if self._appends.bit_count() == 1:  # ever more rarely, as a function may hold large arrays
+            self._forget_state()
         records = ({**vars(r), "params": self._space.key(r.params)} for r in results)
         lines = "".join(json.dumps(record) + "\n" for record in records)
         sync = time.monotonic() - self._synced > _SYNC_SECONDS
@@ -113,6 +123,22 @@ class TrialLog:
         _append(self._folder / TABLE, _as_csv(map(self._row, results)), sync=False)
         if sync:
             self._synced = time.monotonic()
+
+    def _changed_functions(self) -> list[str]:
+        if not self._functions:
+            return []
+        present = function_digests(self._objective, self._space)
+        return [name for name, digest in self._functions.items() if present.get(name) != digest]
+
+    def _forget_state(self) -> None:
+        """What changes while the search runs, such as a count of calls or a cache, is no edit."""
+        if state := self._changed_functions():
+            for name in state:
+                del self._header["functions"][name]
+            self._write_header()
+
+    def _write_header(self) -> None:
+        write_atomically(self._folder / HEADER, json.dumps(self._header, indent=2).encode())
 
     def _row(self, result: TrialResult) -> list[Any]:
         params = result.params
@@ -131,16 +157,17 @@ class TrialLog:
     def _has_foreign_table(self) -> bool:
         return (self._folder / TABLE).exists() and not (self._folder / LOG).exists()
 
-    def _read_header(self) -> tuple[dict[str, str], int]:
+    def _read_header(self) -> tuple[dict[str, str], dict[str, str] | None, int]:
         path = self._folder / HEADER
         try:
             header = json.loads(path.read_bytes())
             found, identity, seed = header["format"], dict(header["identity"]), int(header["seed"])
+            functions = dict(header["functions"]) if "functions" in header else None
         except (FileNotFoundError, ValueError, TypeError, KeyError) as error:
             raise RayscreenError(f"cannot resume, as {path} is missing or damaged") from error
         if found != FORMAT:
             raise RayscreenError(f"{path} has format {found}; this rayscreen reads {FORMAT}")
-        return identity, seed
+        return identity, functions, seed
 
 
 def _checked(result: TrialResult) -> TrialResult:

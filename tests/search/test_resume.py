@@ -1,14 +1,18 @@
 import csv
+import importlib
 import json
 import multiprocessing
 import resource
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import loguniform
+from sklearn.base import clone
 from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
@@ -97,6 +101,110 @@ def test_a_changed_estimator_is_refused_before_a_start(tmp_path):
     search(before, folder=tmp_path)
     with pytest.raises(RayscreenError, match=r"changed: the estimator$"):
         check_search(after, space(), SearchSettings(folder=tmp_path, resume=True))
+
+
+SCRIPT = """
+import functools
+import numpy as np
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.metrics import make_scorer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from rayscreen import SVR
+
+POWER = 2
+TABLE = {"weights": np.ones(2000)}
+calls = []
+
+@functools.cache
+def factor(depth=1):
+    return factor(depth - 1) if depth else 1.5
+
+def metric_for(shift):
+    def metric(y, predicted, scale=3):
+        # a comment
+        import my_helpers
+        calls.append(1)
+        errors = [abs(error) ** POWER for error in y - predicted + shift]
+        return -my_helpers.total(errors) * factor() * scale * TABLE["weights"].mean()
+    return metric
+
+class Clip(TransformerMixin, BaseEstimator):
+    limit = 9
+    def fit(self, X, y=None):
+        return self
+    def transform(self, X):
+        return np.minimum(X, self.limit)
+
+scoring = make_scorer(metric_for(0.25))
+estimator = make_pipeline(FunctionTransformer(lambda X: X / 7), Clip(), SVR())
+space = {"svr__kernel": [lambda A, B: A @ B.T + 4]}
+---
+def total(errors):
+    return sum(errors)
+
+def unused():
+    return 11
+"""
+
+
+@pytest.fixture
+def run_script(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def load(text):
+        script, helpers = text.split("---")
+        (tmp_path / "my_helpers.py").write_text(helpers)
+        sys.modules.pop("my_helpers", None)
+        importlib.invalidate_caches()
+        module = ModuleType("my_script")
+        exec(script, vars(module))
+        options = {"scoring": module.scoring, "folder": tmp_path / "run", "resume": True}
+        return SearchCV(module.estimator, module.space, cv=2, **options).fit(*regression())
+
+    yield load
+    sys.modules.pop("my_helpers", None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("y - predicted", "predicted - y", "the function metric_for.<locals>.metric"),
+        ("scale=3", "scale=4", "the function metric_for.<locals>.metric"),
+        ("(0.25)", "(0.5)", "shift in metric_for"),
+        ("POWER = 2", "POWER = 1", "POWER in metric_for"),
+        ("np.ones(2000)", "1.0 * (np.arange(2000) != 900)", "TABLE in metric_for"),
+        ("else 1.5", "else 2.5", "the function factor"),
+        ("sum(errors)", "max(errors)", "the function total"),
+        ("X / 7", "X / 8", "the function <lambda>"),
+        ("B.T + 4", "B.T + 5", "the function <lambda>"),
+        ("np.minimum", "np.maximum", "the function Clip.transform"),
+        ("limit = 9", "limit = 8", "Clip.limit"),
+    ],
+)
+def test_an_edit_to_the_users_code_is_refused_by_name(run_script, old, new, named):
+    run_script(SCRIPT)
+    with pytest.raises(RayscreenError, match=f"changed: {named}[^,]*$"):
+        run_script(SCRIPT.replace(old, new))
+
+
+def test_comments_unused_code_and_counters_do_not_prevent_a_resume(run_script):
+    first = run_script(SCRIPT)
+    text = SCRIPT.replace("# a comment", "'A docstring.'\n").replace("return 11", "return 12")
+    assert run_script(text).trials_[0].fit_times == first.trials_[0].fit_times
+    again = clone(first).fit(*regression())  # with the calls counted so far
+    assert again.trials_[0].fit_times == first.trials_[0].fit_times
+
+
+def test_a_folder_without_digests_of_functions_resumes_and_gains_them(run_script, tmp_path):
+    first, path = run_script(SCRIPT), tmp_path / "run" / "search.json"
+    header = json.loads(path.read_text())
+    del header["functions"]
+    path.write_text(json.dumps(header))
+    assert run_script(SCRIPT).trials_[0].fit_times == first.trials_[0].fit_times
+    with pytest.raises(RayscreenError, match="POWER"):
+        run_script(SCRIPT.replace("POWER = 2", "POWER = 1"))
 
 
 def test_an_earlier_search_is_never_overwritten(tmp_path):

@@ -128,7 +128,7 @@ class Space:
     def params_of(self, key: str) -> Params:
         """The inverse of `key`."""
         return {
-            name: self._objects[value["object"]] if isinstance(value, dict) else value
+            name: self.objects[value["object"]] if isinstance(value, dict) else value
             for name, value in json.loads(key).items()
         }
 
@@ -159,7 +159,7 @@ class Space:
             yield from branch.dimensions.items()
 
     @cached_property
-    def _objects(self) -> dict[str, Any]:
+    def objects(self) -> dict[str, Any]:
         """The listed values that JSON cannot hold, by label."""
         objects: dict[str, Any] = {}
         for _, dimension in self._dimensions():
@@ -177,7 +177,7 @@ class Space:
             return float(value)
         if is_plain(value) or isinstance(value, np.generic):
             return describe_value(value)
-        labels = (label for label, listed in self._objects.items() if listed is value)
+        labels = (label for label, listed in self.objects.items() if listed is value)
         return {"object": next(labels, None) or describe_value(value)}
 
 
