@@ -21,6 +21,10 @@ from rayscreen.qp.constants import Constants
 from rayscreen.qp.problem import Options, Problem, Solution
 from rayscreen.qp.solve import TINY, polished, solve
 
+# The loosest tolerance, as a share of the target's spread. Beyond it a solve may accept its start,
+# and the model then depends on the neighbour. The default still holds on a standardised target.
+_LOOSEST_TOL = 2e-3
+
 
 class ScreenedEstimator(BaseEstimator, ABC):
     """`fit` is `prepare`, `train` and `adopt`; a search calls them apart to share the work."""
@@ -96,6 +100,8 @@ class ScreenedEstimator(BaseEstimator, ABC):
 
     def kernel_key(self) -> Hashable:
         """Equal for two estimators that can share a kernel matrix or a factorisation."""
+        if callable(self.kernel):
+            return id(self.kernel)  # a kernel object need not be hashable
         if self.kernel == "poly":
             return self.kernel, self.gamma, self.degree, self.coef0
         return (self.kernel, self.gamma) if self.kernel in ("rbf", "laplacian") else (self.kernel,)
@@ -121,10 +127,14 @@ class ScreenedEstimator(BaseEstimator, ABC):
             return Kernel("poly", gamma, int(self.degree), float(self.coef0))
         return Kernel(self.kernel, gamma)
 
-    def _options(self, context: TrainContext) -> Options:
+    def _tolerance(self, spread: float) -> float:
+        """`spread` is the target's. It is 1 for class labels, and for the twin regressors' own."""
+        return min(float(self.tol), _LOOSEST_TOL * spread)
+
+    def _options(self, context: TrainContext, spread: float) -> Options:
         shrinking = getattr(self, "shrinking", True)
         return Options(
-            tol=float(self.tol),
+            tol=self._tolerance(spread),
             solver=self.solver,
             prove=bool(self.screening),
             set_aside=bool(self.screening and self.screening != "proved" and shrinking),
@@ -133,12 +143,14 @@ class ScreenedEstimator(BaseEstimator, ABC):
             cancel=context.cancel,
         )
 
-    def _solve(self, problem: Problem, context: TrainContext, index: int = 0) -> Solution:
+    def _solve(
+        self, problem: Problem, context: TrainContext, index: int = 0, spread: float = 1.0
+    ) -> Solution:
         """Solve the model's `index`-th problem, from the neighbour's if there is one."""
         start = context.starts[index] if index < len(context.starts) else None
         if start is not None and start.a.shape != problem.p.shape:
             start = None
-        options, constants = self._options(context), context.workspace.constants
+        options, constants = self._options(context, spread), context.workspace.constants
         known = constants[index].applied_to(problem) if index in constants else None
         solution = solve(problem, options, start, known)
         if options.prove and known is None and context.path_end and context.path_end > self.C:

@@ -35,7 +35,7 @@ def from_sklearn(estimator: Any) -> ScreenedEstimator:
     known, defaults = family().get_params(), type(estimator)().get_params()
     changed = {
         name: value
-        for name, value in estimator.get_params().items()
+        for name, value in estimator.get_params(deep=False).items()
         if not np.array_equal(value, defaults[name])
     }
     for name, value in changed.items():
@@ -44,4 +44,6 @@ def from_sklearn(estimator: Any) -> ScreenedEstimator:
             raise RayscreenError(f"rayscreen's {family.__name__} cannot honour {name}={value!r}")
     converted = family(**{name: value for name, value in changed.items() if name in known})
     converted.check_params()
+    # It counts LIBSVM's iterations, which say nothing of how many steps our solver needs.
+    converted.max_iter = -1
     return converted

@@ -60,7 +60,7 @@ class SVC(PairwiseClassifier):
     def train(self, data: TrainingSet, context: TrainContext) -> Fit:
         kernel = self._kernel(data)
         bound = self.C * data.weights * self._class_weights(data)[data.y]
-        precision = precision_for(kernel, data.sample, bound, self.tol)
+        precision = precision_for(kernel, data.sample, bound, self._tolerance(1.0))
         solutions, held_out = [], []
         for index, (first, rows, design) in enumerate(_designs(kernel, data, precision, context)):
             p = np.where(data.y[rows] == first, 1.0, -1.0)

@@ -56,14 +56,14 @@ class SVR(RegressorMixin, ScreenedEstimator):
         kernel, workspace = self._kernel(data), context.workspace
         data = self._merged(data)[0]
         bound = self.C * data.weights
-        precision = precision_for(kernel, data.sample, bound, self.tol)
+        precision = precision_for(kernel, data.sample, bound, self._tolerance(data.spread))
         design = workspace.get(
             ("kernel", data, kernel, precision),
             lambda: Design(kernel, data.sample, precision, workspace.buffers, context.threads),
         )
         equality = bool(self.fit_intercept)
         problem = Problem(design.gram, data.y, float(self.epsilon), -bound, bound, equality)
-        solution = self._solve(problem, context)
+        solution = self._solve(problem, context, spread=data.spread)
         machine = Machine(expansion(kernel, data, solution.a[:, None], [solution]), "mean")
         if data.held_out is None:
             return Fit(machine, (solution,))

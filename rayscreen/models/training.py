@@ -61,6 +61,13 @@ class TrainingSet:
         return replace(merged, weights=weights), place
 
     @cached_property
+    def spread(self) -> float:
+        """The target's standard deviation; its size, or 1, if it is constant up to rounding."""
+        share, size = self.weights / self.weights.sum(), float(np.abs(self.y).max())
+        deviation = math.sqrt(share @ (self.y - share @ self.y) ** 2)
+        return deviation if deviation > 1e-12 * size else size or 1.0
+
+    @cached_property
     def variance(self) -> float:
         """Of all entries of X, as gamma="scale" defines it.
 

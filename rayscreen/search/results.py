@@ -38,6 +38,7 @@ def cv_results(
     results["params"] = [trial.params for trial in trials]
     ok = np.array([trial.status == "ok" for trial in trials])
     failed = np.array([trial.status == "failed" for trial in trials])
+    unfinished = np.array([trial.status in ("timed_out", "pruned") for trial in trials])
     erred = np.array([bool(trial.error) for trial in trials]) & (ok | failed)
     unscored = [math.nan] * n_folds
 
@@ -45,8 +46,7 @@ def cv_results(
         scores = np.array(rows)
         scores[erred[:, None] & np.isnan(scores)] = error_score
         results.update({f"split{fold}_{key}": scores[:, fold] for fold in range(n_folds)})
-        # An inexact or unfinished trial has no mean, so that no `refit` callable can pick it.
-        _summarise(results, key, np.where((ok | failed)[:, None], scores, math.nan))
+        _summarise(results, key, np.where(unfinished[:, None], math.nan, scores))
 
     for name in dict.fromkeys(name for trial in trials for name in trial.means):
         add(f"test_{name}", [trial.test_scores.get(name, unscored) for trial in trials])
@@ -62,6 +62,16 @@ def cv_results(
     results["screened_proved"] = np.array([trial.screened_proved for trial in trials])
     results["screened_set_aside"] = np.array([trial.screened_set_aside for trial in trials])
     return results
+
+
+def without_unconverged(results: dict[str, Any]) -> dict[str, Any]:
+    """For a `refit` callable, which must not choose by the mean of an unconverged trial."""
+    inexact = results["status"] == "unconverged"
+    summaries = ("mean_test_", "std_test_", "mean_train_", "std_train_")
+    return {
+        key: np.where(inexact, math.nan, values) if key.startswith(summaries) else values
+        for key, values in results.items()
+    }
 
 
 def _summarise(results: dict[str, Any], key: str, values: Array) -> None:

@@ -27,7 +27,7 @@ from rayscreen.search import wrappers
 from rayscreen.search.engines.ray_tune.session import is_ray_driver, reserved_cores
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Params, Progress, SearchOutcome, SearchSettings
-from rayscreen.search.results import cv_results, grid_rows
+from rayscreen.search.results import cv_results, grid_rows, without_unconverged
 from rayscreen.search.run import run_search
 from rayscreen.search.scoring import SINGLE
 from rayscreen.search.space import Space, make_space
@@ -236,7 +236,9 @@ class SearchCV(GridSearchCV):
         if self.multimetric_:
             self._check_refit_name(names)
         if callable(self.refit):
-            self.best_index_ = self._checked_index(self.refit(self.cv_results_))
+            self.best_index_ = self._checked_index(
+                self.refit(without_unconverged(self.cv_results_))
+            )
         elif self.refit or not self.multimetric_:
             self.best_index_ = [trial.number for trial in self.trials_].index(outcome.best.number)
             self.best_score_ = outcome.best.score

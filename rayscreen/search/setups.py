@@ -61,7 +61,12 @@ class Resolver:
         """Unknown names raise here. Bad values are left for the trial, which then fails."""
         params = dict(params)
         name = params.pop("model") if isinstance(params.get("model"), str) else None
-        around = {key: value for key, value in params.items() if self._is_structural(key)}
+        # An object must be in place before its own parameters are set, as in `kernel__nu`.
+        around = {
+            key: value
+            for key, value in params.items()
+            if self._is_structural(key) or any(other.startswith(key + "__") for other in params)
+        }
         structure = self._structure(around)
         family = structure.families.get(name)
         if family is None:
@@ -85,7 +90,11 @@ class Resolver:
 
     def _preprocessing(self, structure: _Structure, family: _Family, model: Any) -> int:
         final_step = structure.prefix.removesuffix("__")
-        before = {key: value for key, value in structure.params.items() if key != final_step}
+        before = {
+            key: value
+            for key, value in structure.params.items()
+            if key != final_step and not key.startswith(structure.prefix)
+        }
         key = (_identity(before), family.classifier, model.kernel == "precomputed")
         return self._preprocessings.setdefault(key, len(self._preprocessings))
 
@@ -114,10 +123,18 @@ def _make_family(final: Any, name: str | None) -> _Family:
             raise RayscreenError(f"Unknown model {name!r}. Choose from: {', '.join(MODELS)}.")
         if type(ours) is not MODELS[name]:
             given = ours = _carry_over(ours, MODELS[name]())
-    if ours is not final and get_config()["enable_metadata_routing"]:
-        requests = final.get_metadata_routing()
+    names = frozenset(ours.get_params(deep=False))
+    if given is not ours:
+        names -= {"max_iter"}  # LIBSVM's, which the conversion deals with
+    return _Family(given, _with_requests(ours, final), names, is_classifier(ours))
+
+
+def _with_requests(ours: Any, given: Any) -> Any:
+    """Make a converted estimator ask for the metadata that the user's does."""
+    if ours is not given and get_config()["enable_metadata_routing"]:
+        requests = given.get_metadata_routing()
         ours.set_fit_request(**requests.fit.requests).set_score_request(**requests.score.requests)
-    return _Family(given, ours, frozenset(ours.get_params(deep=False)), is_classifier(ours))
+    return ours
 
 
 def _carry_over(source: Any, target: Any) -> Any:
@@ -132,7 +149,7 @@ def _carry_over(source: Any, target: Any) -> Any:
 def _configure(family: _Family, params: Params) -> Any:
     if not params.keys() <= family.names:
         # Unknown, or scikit-learn's alone: the conversion honours it or refuses it by name.
-        return from_sklearn(restructure(family.given, params))
+        return _with_requests(from_sklearn(restructure(family.given, params)), family.given)
     model = copy.copy(family.ours)
     vars(model).update(params)
     return model

@@ -13,6 +13,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.compose import ColumnTransformer, TransformedTargetRegressor
 from sklearn.decomposition import PCA
 from sklearn.exceptions import FitFailedWarning, NotFittedError
+from sklearn.gaussian_process.kernels import RBF, Matern
 from sklearn.linear_model import Ridge
 from sklearn.metrics import make_scorer, mean_pinball_loss, r2_score
 from sklearn.metrics.pairwise import rbf_kernel
@@ -28,6 +29,8 @@ from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 
 import rayscreen
 from rayscreen import RayscreenError, SearchCV
+from rayscreen.models.registry import MODELS
+from rayscreen.search.wrappers import parameter_prefix
 from tests.search.problems import FOLDS, classification, regression
 
 X, y = regression()
@@ -202,6 +205,99 @@ def test_metadata_routing():
         scoring = make_scorer(r2_score).set_score_request(sample_weight=True)
         fit = {"sample_weight": WEIGHTS, "groups": np.arange(len(y)) % 7}
         agree(estimator, {"svr__C": C}, fit=fit, scoring=scoring, cv=GroupKFold(3))
+
+
+@pytest.mark.parametrize("wrap", ["bare", "pipeline", "nested"])
+@pytest.mark.parametrize("scorers", ["own", "one", "several"])
+def test_metadata_under_other_names(wrap, scorers):
+    def weighted(metric, alias):
+        return make_scorer(metric).set_score_request(sample_weight=alias)
+
+    with sklearn.config_context(enable_metadata_routing=True):
+        estimator = svr(gamma=0.1).set_fit_request(sample_weight="fitting")
+        estimator.set_score_request(sample_weight="w")
+        if wrap != "bare":
+            scaler = StandardScaler().set_fit_request(sample_weight="w")
+            estimator = make_pipeline(
+                scaler, make_pipeline(estimator) if wrap == "nested" else estimator
+            )
+        fit = {"fitting": WEIGHTS, "w": WEIGHTS[::-1] ** 4, "lab": np.arange(len(y)) % 7}
+        options = {"cv": GroupKFold(3).set_split_request(groups="lab")}
+        if scorers == "several":
+            fit["sample_weight"] = WEIGHTS**3
+            aliases = {"a": "w", "b": True, "c": False, "d": "fitting"}
+            scoring = {name: weighted(r2_score, alias) for name, alias in aliases.items()}
+            options |= {"scoring": scoring, "refit": "a"}
+        elif scorers != "own":
+            options["scoring"] = weighted(r2_score, "w")
+        grid = {parameter_prefix(estimator) + "C": C[:2]}
+        if scorers != "own" or wrap == "bare":
+            agree(estimator, grid, fit=fit, return_train_score=True, **options)
+            return
+        # scikit-learn cannot score a Pipeline by its own `score` with an alias.
+        theirs = GridSearchCV(estimator, grid, scoring=weighted(r2_score, "w"), **options)
+        ours = SearchCV(estimator, grid, **options).fit(X, y, **fit)
+        assert ours.best_score_ == pytest.approx(theirs.fit(X, y, **fit).best_score_, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        {"svr__C": [0.03, 0.3]},
+        {"svr__kernel": [Matern(nu=0.5), 2 * RBF([1, 2, 3, 4, 5]), RBF(2), "rbf"]},
+        {"svr__kernel__length_scale": [1.0, 4.0]},
+        {"svr__kernel": [RBF(), Matern(nu=0.5)], "svr__kernel__length_scale": [2.0, 4.0]},
+    ],
+)
+def test_kernel_objects(grid):
+    agree(scaled(svr(kernel=Matern(2.0))), grid)
+    bare = {name.removeprefix("svr__"): values for name, values in grid.items()}
+    agree(rayscreen.TSVR(kernel=Matern(2.0)), bare)
+
+
+@pytest.mark.parametrize("in_grid", [False, True])
+def test_libsvms_limit_on_iterations_costs_no_candidate_its_score(in_grid):
+    grid = {"svr__C": C, **({"svr__max_iter": [5]} if in_grid else {})}
+    search = SearchCV(scaled(svr(max_iter=-1 if in_grid else 5)), grid).fit(X, y)
+    exact = GridSearchCV(scaled(), {"svr__C": C}).fit(X, y)
+    scores = search.cv_results_["mean_test_score"]
+    np.testing.assert_allclose(scores, exact.cv_results_["mean_test_score"], rtol=1e-3)
+    np.testing.assert_allclose(search.predict(X), exact.predict(X), atol=1e-3)
+
+
+@pytest.mark.parametrize("refit", [True, lambda results: np.nanargmax(results["mean_test_score"])])
+def test_an_unconverged_candidate_shows_its_score_and_cannot_win(refit):
+    grid = [{"svr__C": [10.0], "svr__max_iter": [40]}, {"svr__C": [1e-3]}]
+    with pytest.warns(FitFailedWarning, match="converged"):
+        search = SearchCV(scaled(rayscreen.SVR()), grid, refit=refit).fit(X, y)
+    inexact, exact = search.cv_results_["mean_test_score"]
+    assert inexact > exact
+    assert (search.best_index_, list(search.cv_results_["rank_test_score"])) == (1, [2, 1])
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+@pytest.mark.parametrize(("unit", "offset"), [(1e-3, 0), (1e-4, 5), (1e-9, 0)])
+def test_scores_do_not_depend_on_the_targets_unit(kernel, unit, offset):
+    def grid(unit):
+        return {"svr__C": [unit * value for value in C], "svr__epsilon": [0.05 * unit, unit]}
+
+    X, y = regression(150)
+    small = SearchCV(scaled(svm.SVR(kernel=kernel)), grid(unit), cv=FOLDS).fit(X, offset + unit * y)
+    usual = GridSearchCV(scaled(svr(kernel=kernel)), grid(1), cv=FOLDS).fit(X, y)
+    scores = small.cv_results_["mean_test_score"]
+    np.testing.assert_allclose(scores, usual.cv_results_["mean_test_score"], atol=2e-3)
+    np.testing.assert_allclose((small.predict(X) - offset) / unit, usual.predict(X), atol=0.02)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_loose_tolerance_gives_every_family_its_own_score(name):
+    X, y = regression(150)
+    family, grid = MODELS[name], {"svr__C": C}
+    y, scoring = (y > 0, "roc_auc") if is_classifier(family()) else (y, "r2")
+    loose = SearchCV(scaled(family(tol=10.0)), grid, cv=FOLDS, scoring=scoring).fit(X, y)
+    exact = GridSearchCV(scaled(family(tol=1e-7)), grid, cv=FOLDS, scoring=scoring).fit(X, y)
+    scores = loose.cv_results_["mean_test_score"]
+    np.testing.assert_allclose(scores, exact.cv_results_["mean_test_score"], atol=5e-3)
 
 
 @pytest.mark.parametrize(("n_classes", "scoring"), [(2, "roc_auc"), (3, None), (3, "f1_macro")])
