@@ -21,7 +21,10 @@ def add_reading_arguments(parser: argparse.ArgumentParser, categorical: bool = T
     add("--decimal", choices=["point", "comma"], help="the decimal mark in 1.234 or 1,234")
     add("--date-order", choices=["dmy", "mdy", "ymd"], help="the order in 01/02/2024")
     add("--missing", action="append", metavar="TEXT", help="also means no value; repeatable")
+    add("--dates", action="append", metavar="COLUMNS", help="dates, even if written as numbers")
+    add("--numbers", action="append", metavar="COLUMNS", help="numbers, even -9999 or 20240131")
     if categorical:
+        add("--variants", choices=["keep", "merge"], help="categories such as Co and CO")
         add("--categorical", action="append", metavar="COLUMNS", help="read these as categories")
 
 
@@ -38,6 +41,9 @@ def reading_options(args: argparse.Namespace) -> "ReadOptions":
         encoding=args.encoding,
         decimal=args.decimal,
         date_order=args.date_order,
+        dates=tuple(args.dates or ()),
+        numbers=tuple(args.numbers or ()),
+        variants=getattr(args, "variants", None),
         missing=tuple(args.missing or ()),
         categorical=tuple(getattr(args, "categorical", None) or ()),
     )

@@ -12,6 +12,7 @@ import numpy as np
 from rayscreen.errors import RayscreenError
 
 MISSING_WORDS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none"})
+_PLAIN_WORDS = frozenset({"y", "n", "yes", "no", "ok", "true", "false"})
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 # What to read in place of a cell, by its folded text.
@@ -23,9 +24,20 @@ def fold(text: str) -> str:
     return " ".join(text.split()).casefold()
 
 
+def as_seen(text: str) -> str:
+    """The spelling without what the eye cannot tell apart: Unicode form and spacing."""
+    return normalize("NFC", " ".join(text.split()))
+
+
 def loosen(text: str) -> str:
     """As `fold`, and also without regard to Unicode form or a final period."""
     return fold(normalize("NFKC", text)).rstrip(".")
+
+
+def is_rival(spelling: str, count: int, usual_count: int) -> bool:
+    """Whether a variant of a category is too common to be a slip, as aa is beside AA."""
+    is_common = count >= max(3, usual_count / 10) or count >= max(2, usual_count / 2)
+    return is_common and loosen(spelling) not in _PLAIN_WORDS
 
 
 def numbers_among(marks: Iterable[str]) -> list[float]:
@@ -55,6 +67,20 @@ def as_number(cell: Any) -> float:
     if isinstance(cell, np.complexfloating | np.datetime64 | np.timedelta64):
         raise TypeError("NumPy would convert it, but to something else")
     return float(cell)
+
+
+def in_hours(cells: Any) -> Any:
+    """A column with its durations as numbers of hours, whatever unit they are stored in."""
+    if hasattr(cells, "dtype") and cells.dtype.kind == "m":
+        return np.asarray(cells) / np.timedelta64(1, "h")
+    return [
+        _hours(cell) if isinstance(cell, timedelta | np.timedelta64) else cell for cell in cells
+    ]
+
+
+def _hours(duration: Any) -> float:
+    hour = timedelta(hours=1) if isinstance(duration, timedelta) else np.timedelta64(1, "h")
+    return duration / hour
 
 
 def as_seconds(cell: Any) -> float:

@@ -17,6 +17,7 @@ from rayscreen.deploy.cells import (
     Meanings,
     as_number,
     as_seconds,
+    as_seen,
     as_text,
     fold,
     loosen,
@@ -60,37 +61,40 @@ class TextColumn:
     kind: ClassVar[str] = "text"
     name: str
     categories: tuple[str, ...]
+    exact: bool = False  # whether letter case and a final period tell categories apart
 
     @property
     def feature_names(self) -> list[str]:
         return [f"{self.name}={category}" for category in self.categories]
 
     def read(self, cells: Any, meanings: Meanings | None = None) -> np.ndarray:
-        others = {
-            key: cell for key, cell in (meanings or {}).items() if key not in self._by_spelling
-        }
+        own = set(map(fold, self.categories)) if meanings else set()
+        others = {key: cell for key, cell in (meanings or {}).items() if key not in own}
         return parse_cells(self.name, cells, self._index_of, "text", others)
 
     def expand(self, values: np.ndarray) -> np.ndarray:
         return values[:, None] == np.arange(len(self.categories))
 
     def _index_of(self, cell: Any) -> int:
-        spelling = fold(as_text(cell))
+        spelling = self._key(as_text(cell))
         if spelling in self._by_spelling:
             return self._by_spelling[spelling]
-        if spelling in MISSING_WORDS:
+        if fold(spelling) in MISSING_WORDS:
             return self.blank
-        if (loose := loosen(spelling)) in self._by_loose_spelling:
+        if not self.exact and (loose := loosen(spelling)) in self._by_loose_spelling:
             return self._by_loose_spelling[loose]
         try:
             return self._by_value.get(float(spelling), UNSEEN)
         except ValueError:
             return UNSEEN
 
+    def _key(self, text: str) -> str:
+        return as_seen(text) if self.exact else fold(text)
+
     @cached_property
     def blank(self) -> int:
         """The category of a missing value: the empty one, or else "None", which pandas blanks."""
-        return self._by_spelling.get("", self._by_spelling.get("none", UNSEEN))
+        return self._by_spelling.get("", self._by_spelling.get(self._key("None"), UNSEEN))
 
     @cached_property
     def _by_loose_spelling(self) -> dict[str, int]:
@@ -98,7 +102,7 @@ class TextColumn:
 
     @cached_property
     def _by_spelling(self) -> dict[str, int]:
-        return {fold(category): index for index, category in enumerate(self.categories)}
+        return {self._key(category): index for index, category in enumerate(self.categories)}
 
     @cached_property
     def _by_value(self) -> dict[float, int]:

@@ -14,7 +14,7 @@ from rayscreen.deploy.atomic import write_atomically
 from rayscreen.errors import RayscreenError
 
 MAGIC = b"rayscreen model\n"
-FORMAT = 1
+FORMAT = 2
 MAX_FILE_BYTES = 4 * 2**30
 MAX_JSON_BYTES = 64 * 2**20
 
@@ -72,7 +72,7 @@ def _read_preamble(file: BinaryIO, name: str) -> tuple[int, int]:
     if actual < size:
         raise RayscreenError(f"{name} is truncated: it has {actual:,} of its {size:,} bytes")
     _check_limits(name, actual, json_bytes)
-    if actual > size or version != FORMAT or json_bytes % 8:
+    if actual > size or version < 1 or json_bytes % 8:
         raise RayscreenError(f"{name} was altered or damaged: it does not match its preamble")
     return json_bytes, size
 

@@ -2,13 +2,14 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy.cells import fold
+from rayscreen.deploy.cells import as_seen, fold
 from rayscreen.deploy.columns import PERIODS, Column, DateColumn, NumberColumn, TextColumn
 from rayscreen.deploy.container import read_container, write_container
 from rayscreen.deploy.conventions import Conventions
@@ -21,6 +22,7 @@ from rayscreen.errors import RayscreenError
 
 FILE_NAME = "model.rayscreen"  # in a run folder
 Arrays = dict[str, np.ndarray]
+_FORMAT_1_CONVENTIONS = {"dates": (), "durations": (), "ticks": True}
 _UNSOUND = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
 
 
@@ -114,19 +116,21 @@ def _encoding(model: Any, arrays: Arrays) -> Encoding:
 
 
 def _conventions(model: Any) -> Conventions:
-    entry = model["conventions"]
+    entry = _FORMAT_1_CONVENTIONS | _typed(model, "conventions", dict)
     spellings, missing = _typed(entry, "spellings", dict), tuple(entry["missing"])
     is_text = (isinstance(text, str) for text in (*spellings.values(), *missing))
     _require(all(is_text), "a spelling or a mark for no value is not text")
-    return Conventions(spellings, missing)
+    dates, durations = (_texts(entry, key, str) for key in ("dates", "durations"))
+    return Conventions(spellings, missing, dates, durations, _typed(entry, "ticks", bool))
 
 
 def _column(entry: Any) -> Column:
     name, kind = _typed(entry, "name", str), entry["kind"]
     if kind == "text":
-        categories = _texts(entry, "categories")
+        exact = "exact" in entry and _typed(entry, "exact", bool)
+        categories = _texts(entry, "categories", as_seen if exact else fold)
         _require(categories, f"column {name!r} has no categories")
-        return TextColumn(name, categories)
+        return TextColumn(name, categories, exact)
     if kind == "date":
         first, cycles = _number(entry, "first"), _texts(entry, "cycles")
         _require(set(cycles) <= set(PERIODS), f"column {name!r} has an unknown cycle")
@@ -220,10 +224,10 @@ def _number(entry: Any, key: str, least: float = -math.inf) -> float:
     return float(value)
 
 
-def _texts(entry: Any, key: str) -> tuple[str, ...]:
+def _texts(entry: Any, key: str, spell: Callable[[str], str] = fold) -> tuple[str, ...]:
     texts = tuple(entry[key])
     _require(all(isinstance(text, str) for text in texts), f"{key!r} is not a list of texts")
-    _require(len(set(map(fold, texts))) == len(texts), f"{key!r} has a repeated entry")
+    _require(len(set(map(spell, texts))) == len(texts), f"{key!r} has a repeated entry")
     return texts
 
 

@@ -11,8 +11,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 
-from rayscreen.deploy.cells import as_text, cell_error, fold
+from rayscreen.deploy.cells import as_seen, as_text, cell_error, fold, in_hours, is_rival, loosen
 from rayscreen.deploy.columns import PERIODS, Column, DateColumn, NumberColumn, TextColumn
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.encoding import BLOCK_CELLS, Encoding
 from rayscreen.errors import RayscreenError
 
@@ -42,11 +43,17 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         frame = X if isinstance(X, pd.DataFrame) else _numbered_frame(X)
         if frame.empty:
             raise RayscreenError(f"cannot encode {len(frame)} rows of {frame.shape[1]} columns")
+        durations = [name for name, dtype in frame.dtypes.items() if dtype.kind == "m"]
+        if durations:
+            frame = frame.copy(deep=False)
+            frame[durations] = frame[durations].apply(in_hours)
         columns = _describe(frame)
         fill, centre, scale = _statistics(frame, columns)
         if not self.scale:
             centre, scale = np.zeros_like(centre), np.where(np.isinf(scale), np.inf, 1.0)
-        self.encoding_ = Encoding(columns, fill, centre, scale, named=frame is X)
+        conventions = Conventions(durations=tuple(map(str, durations)))
+        named = isinstance(X, pd.DataFrame)
+        self.encoding_ = Encoding(columns, fill, centre, scale, named, conventions)
         self.n_features_in_ = len(columns)
         return self
 
@@ -94,12 +101,28 @@ def _describe(frame: pd.DataFrame) -> tuple[Column, ...]:
 def _text_column(name: str, cells: pd.Series) -> TextColumn:
     # Later entries win, so each category keeps its commonest spelling.
     counts = cells.value_counts(dropna=False, ascending=True)
-    spellings = {fold(text): text for text in map(as_text, counts.index[counts > 0])}
+    exact = _case_matters(counts)
+    spell = as_seen if exact else fold
+    spellings = {spell(text): text for text in map(as_text, counts.index[counts > 0])}
     if len(spellings) > MAX_CATEGORIES:
         raise RayscreenError(
             f"column {name!r} has {len(spellings):,} categories; the limit is {MAX_CATEGORIES:,}"
         )
-    return TextColumn(name, tuple(spellings[key] for key in sorted(spellings)))
+    return TextColumn(name, tuple(spellings[key] for key in sorted(spellings)), exact)
+
+
+def _case_matters(counts: pd.Series) -> bool:
+    """Whether two spellings of a word are both common, or are categories of the column's type."""
+    seen = Counter[str]()
+    for cell, count in counts.items():
+        seen[as_seen(as_text(cell))] += count
+    is_declared = isinstance(counts.index, pd.CategoricalIndex)
+    usual: dict[str, str] = {}
+    for text, count in seen.most_common():
+        first = usual.setdefault(loosen(text), text)
+        if first != text and (is_declared or is_rival(text, count, seen[first])):
+            return True
+    return False
 
 
 def _date_column(name: str, cells: pd.Series) -> DateColumn:

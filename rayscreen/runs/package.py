@@ -57,7 +57,8 @@ def build_predictor(
 ) -> Predictor:
     """`features` and `y` are the training data; `residuals` are in the target's units."""
     steps, machine = _unwrap(fitted)
-    encoding = replace(_encoding(steps), conventions=conventions or Conventions())
+    encoding = _encoding(steps)
+    encoding = replace(encoding, conventions=conventions or encoding.conventions)
     is_regression = machine.classes is None
     if residuals is not None and not is_regression:
         raise RayscreenError("a classifier has no prediction intervals, so it takes no residuals")

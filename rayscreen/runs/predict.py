@@ -2,8 +2,9 @@
 
 import csv
 import io
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import BinaryIO
 
 from rayscreen.deploy.atomic import replacing
 from rayscreen.deploy.cells import listing
-from rayscreen.deploy.columns import UNSEEN
+from rayscreen.deploy.columns import UNSEEN, TextColumn
 from rayscreen.deploy.modelfile import FILE_NAME, load
 from rayscreen.deploy.predictor import Predictor
 from rayscreen.errors import RayscreenError
@@ -35,13 +36,14 @@ def predict_file(job: PredictJob, announce: Callable[[str], None] = print) -> in
     """Write one row for each data row, in order, and return how many there were."""
     predictor = load(job.model)
     half_width = None if job.coverage is None else predictor.half_width(job.coverage)
-    layout = predictor.metadata.get("layout", {})
-    known = [name for c in predictor.encoding.columns for name in getattr(c, "categories", ())]
-    request = Request(predictor.kinds, predictor.encoding.conventions, layout, job.keep, known)
-    n_rows, unseen = 0, Counter[str]()
+    request = _request(predictor, job.keep)
+    lacks_a_column = job.flag_far and _has_empty_column(job, request)
+    n_rows, unseen, blanks = 0, Counter[str](), Counter[str]()
     with _output(job) as file:
         for chunk in read_chunks(job.data, request, job.reading, announce):
             results = _results(predictor, chunk, half_width, job.flag_far)
+            if lacks_a_column:
+                results["far"] = [True] * len(chunk.frame)
             text = io.StringIO()
             writer = csv.writer(text)
             if n_rows == 0:
@@ -50,10 +52,48 @@ def predict_file(job: PredictJob, announce: Callable[[str], None] = print) -> in
             file.write(text.getvalue().encode())
             n_rows += len(chunk.frame)
             unseen += _count_unseen(predictor, chunk)
+            blanks += Counter(chunk.frame.isna().sum().to_dict())
+    imputed = {name: count for name, count in blanks.items() if predictor.kinds[name] != "text"}
+    if imputed:
+        announce(f"Missing values, filled in with the training median: {_counts(imputed)}.")
+    if empty := [repr(name) for name, count in blanks.items() if count == n_rows]:
+        announce(f"No row has a value for {listing(empty)}, so --far marks every row.")
     if unseen:
-        counts = listing(f"{name!r} ({count:,})" for name, count in unseen.items())
-        announce(f"Rows with a category that training never saw, which --far marks: {counts}.")
+        announce(
+            f"Rows with a category that training never saw, which --far marks: {_counts(unseen)}."
+        )
     return n_rows
+
+
+def _request(predictor: Predictor, keep: tuple[str, ...]) -> Request:
+    encoding, region = predictor.encoding, predictor.region
+    categories = {c.name: c.categories for c in encoding.columns if isinstance(c, TextColumn)}
+    ranges = {}
+    if region is not None:
+        for feature, owner in enumerate(encoding.owners):
+            column, scale = encoding.columns[owner], encoding.scale[feature]
+            if column.kind == "number" and math.isfinite(scale):
+                low, high = region.low[feature] * scale, region.high[feature] * scale
+                ranges[column.name] = (
+                    low + encoding.centre[feature],
+                    high + encoding.centre[feature],
+                )
+    layout = predictor.metadata.get("layout", {})
+    return Request(predictor.kinds, encoding.conventions, layout, keep, categories, ranges)
+
+
+def _has_empty_column(job: PredictJob, request: Request) -> bool:
+    """Looks ahead until every column has shown a value, nearly always in the first block."""
+    empty = set(request.kinds)
+    for chunk in read_chunks(job.data, request, job.reading, lambda note: None):
+        empty &= set(chunk.frame.columns[chunk.frame.isna().all()])
+        if not empty:
+            return False
+    return True
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return listing(f"{name!r} ({count:,})" for name, count in counts.items())
 
 
 def _count_unseen(predictor: Predictor, chunk: Chunk) -> Counter[str]:

@@ -105,7 +105,7 @@ def test_loading_and_predicting_import_nothing_heavy(path):
         (lambda c: c[:-1], "truncated"),
         (lambda c: c + b"\n", "altered"),
         (lambda c: c.replace(b"price", b"prize"), "checksum"),
-        (lambda c: c[:16] + struct.pack("<I", 2) + c[20:], "newer format 2.*upgrade"),
+        (lambda c: c[:16] + struct.pack("<I", 3) + c[20:], "newer format 3.*upgrade"),
         (lambda c: c[:20] + struct.pack("<I", 2**31) + c[24:], "too large"),
         (lambda c: b"area,town\n70,Aix\n", "not a rayscreen model"),
         (lambda c: seal(b"[" * 100_000, b""), "not a valid model file"),

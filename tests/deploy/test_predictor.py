@@ -85,13 +85,12 @@ def test_every_way_to_leave_a_number_out_is_imputed_alike():
         assert_array_equal(NUMERIC_MODEL.predict(row), expected)
 
 
-@pytest.mark.parametrize(
-    ("cells", "expected"),
-    [(["1.234", "0,5"], [1234, 0.5]), (["1.234", "0.5"], [1.234, 0.5]), ([1.234], [1.234])],
-)
-def test_decimal_commas_in_training_do_not_spoil_plain_numbers(cells, expected):
-    column = NUMERIC_MODEL.encoding.columns[0]
-    assert Conventions({"a": "comma"}).read(column, cells).tolist() == expected
+def test_a_cell_keeps_the_training_files_meaning_or_is_refused():
+    column, commas = NUMERIC_MODEL.encoding.columns[0], Conventions({"a": "comma"})
+    assert commas.read(column, ["1.234", "0,5", 1.234]).tolist() == [1234, 0.5, 1.234]
+    for cells in (["1.5"], ["1.234", "1.5"]):
+        with pytest.raises(RayscreenError, match=r"'1\.5' is not written with a decimal comma"):
+            commas.read(column, cells)
 
 
 def test_one_row_and_no_rows():

@@ -85,6 +85,20 @@ def test_marks_for_no_value_are_exported(path):
     assert_allclose(run(path, marked), model.predict(frame))
 
 
+@pytest.mark.parametrize(
+    "categories",
+    [["Köln", "Inc", "4", None], ["NA", "ko\u0308ln", "None"], ["Köln", "KÖLN", "Na", None] * 3],
+)
+def test_text_is_read_as_the_model_reads_it(categories, path):
+    model = random_predictor(pd.DataFrame({"c": categories}))
+    encoding = replace(model.encoding, conventions=Conventions(missing=("ND",)))
+    export_onnx(model := replace(model, encoding=encoding), path)
+    cells = ["NA", "na", "Na", " ? ", "N/A", "NULL", "none", "ND", "nd", "", "Inc.", "4.0", "x"]
+    cells += ["Köln", "Ko\u0308ln", "KO\u0308LN", "köln", "Köln.", "Koln"]
+    frame = pd.DataFrame({"c": cells})
+    assert_allclose(run(path, frame), model.predict(frame), atol=1e-11)
+
+
 def test_two_empty_fingerprints_are_alike(path):
     bits = pd.DataFrame([[0, 0], [0, 1], [1, 1]], columns=["a", "b"], dtype=float)
     fitted = SVR(kernel="tanimoto").fit(bits, [3.0, 0, 1])

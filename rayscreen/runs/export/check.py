@@ -78,5 +78,5 @@ def _near_training_rows(
 def _as_input(column: Column, values: np.ndarray) -> np.ndarray:
     if not isinstance(column, TextColumn):
         return values[:, None].copy()
-    unseen = "?" * (1 + max(map(len, column.categories)))
+    unseen = "?" * (2 + max(map(len, column.categories)))
     return np.array([*column.categories, unseen], dtype=object)[values.astype(int), None]

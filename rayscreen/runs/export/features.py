@@ -1,9 +1,12 @@
 """`Encoding.encode` as ONNX nodes."""
 
 import math
+from itertools import product
+from unicodedata import normalize
 
-from rayscreen.deploy.cells import fold
-from rayscreen.deploy.columns import PERIODS, WEEKEND_PHASES, Column, DateColumn, TextColumn
+from rayscreen.deploy.cells import MISSING_WORDS, as_text, fold, numbers_among
+from rayscreen.deploy.columns import PERIODS, UNSEEN, WEEKEND_PHASES, Column, DateColumn, TextColumn
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.encoding import Encoding
 from rayscreen.runs.export.graph import Graph
 
@@ -11,18 +14,16 @@ from rayscreen.runs.export.graph import Graph
 _SPACE = r"[\t-\r\x1c-\x1f\x85\p{Z}]"
 
 
-def expanded(graph: Graph, column: Column, cells: str, missing: list[float]) -> list[str]:
-    """The column's features, each (n, 1) like its `cells`. A number in `missing` is no value."""
+def expanded(graph: Graph, column: Column, cells: str, conventions: Conventions) -> list[str]:
+    """The column's features, each (n, 1) like its `cells`."""
     if isinstance(column, TextColumn):
         return [
-            graph.double(
-                graph("RegexFullMatch", cells, pattern=_pattern(category, at == column.blank))
-            )
-            for at, category in enumerate(column.categories)
+            graph.double(graph("RegexFullMatch", cells, pattern=_pattern(spellings, column.exact)))
+            for spellings in _spellings(column, conventions)
         ]
     if isinstance(column, DateColumn):
         return _date_features(graph, column, cells)
-    for mark in missing:
+    for mark in conventions.missing_numbers:
         cells = graph("Where", graph("Equal", cells, mark), math.nan, cells)
     return [cells]
 
@@ -32,11 +33,29 @@ def standardised(graph: Graph, encoding: Encoding, features: str) -> str:
     return graph("Div", graph("Sub", filled, encoding.centre), encoding.scale)
 
 
-def _pattern(category: str, is_blank: bool) -> str:
-    """Matches the category in any case, with any spaces around it and between its words."""
-    spellings = dict.fromkeys([category, fold(category), "" if is_blank else category])
+def _spellings(column: TextColumn, conventions: Conventions) -> list[list[str]]:
+    """Each category's spellings. The model itself says whose each one is."""
+    words = [*column.categories, *map(fold, column.categories)]
+    words += [normalize(form, word) for word in words for form in ("NFC", "NFD", "NFKC")]
+    words += [word.rstrip(".") + end for word in words for end in ("", ".")]
+    numbers = numbers_among(column.categories)
+    words += [*map(str, numbers), *map(as_text, numbers), *sorted(MISSING_WORDS)]
+    words += [spell(mark) for mark in conventions.missing for spell in (str, fold, str.upper)]
+    if column.exact:
+        cases = (zip(word, word.upper(), strict=True) for word in sorted(MISSING_WORDS))
+        words += ["".join(letters) for pairs in cases for letters in product(*pairs)]
+    words = list(dict.fromkeys(words))
+    spellings: list[list[str]] = [[] for _ in column.categories]
+    for word, index in zip(words, conventions.read(column, words), strict=True):
+        if index != UNSEEN:
+            spellings[int(index)].append(word)
+    return spellings
+
+
+def _pattern(spellings: list[str], exact: bool) -> str:
+    """Matches any of the spellings, with any spaces around it and between its words."""
     options = [f"{_SPACE}+".join(map(_literal, spelling.split())) for spelling in spellings]
-    return f"(?i){_SPACE}*(?:{'|'.join(options)}){_SPACE}*"
+    return f"{'' if exact else '(?i)'}{_SPACE}*(?:{'|'.join(options)}){_SPACE}*"
 
 
 def _literal(word: str) -> str:

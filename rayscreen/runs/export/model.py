@@ -74,12 +74,10 @@ def _outputs_in_blocks(graph: Graph, predictor: Predictor) -> str:
     index, going, parts = (graph.new_name() for _ in range(3))
     start = block("Mul", index, [size])
     bounds = start, block("Add", start, [size]), graph.constant([0])
-    marks = encoding.conventions.missing_numbers
-    expanded = [
-        feature
-        for column in encoding.columns
-        for feature in features.expanded(block, column, block("Slice", column.name, *bounds), marks)
-    ]
+    expanded = []
+    for column in encoding.columns:
+        cells = block("Slice", column.name, *bounds)
+        expanded += features.expanded(block, column, cells, encoding.conventions)
     encoded = features.standardised(block, encoding, block("Concat", *expanded, axis=1))
     extended = block("SequenceInsert", parts, kernels.outputs(block, expansion, encoded))
     still_going = block("Identity", going)

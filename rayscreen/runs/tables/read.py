@@ -32,6 +32,7 @@ from rayscreen.runs.tables.table import (
     find_columns,
 )
 from rayscreen.runs.tables.text import decode, open_text
+from rayscreen.runs.tables.trained import TrainedTypist
 from rayscreen.runs.tables.values import Typist
 
 WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -46,7 +47,8 @@ class Request:
     conventions: Conventions = field(default_factory=Conventions)
     layout: Mapping[str, Any] = field(default_factory=dict)  # of the training file
     keep: Sequence[str] = ()
-    categories: Sequence[str] = ()  # of all the model's columns
+    categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of usual values
 
 
 @dataclass(frozen=True)
@@ -70,10 +72,11 @@ def read_table(path: str | Path, options: ReadOptions = DEFAULTS) -> Table:
             for name, column in zip(names, columns, strict=True)
             if name not in unnamed or not _is_blank(column)
         }
-        categorical = [*source.categorical, *find_columns(list(cells), options.categorical)]
-    typist = Typist(options, source.delimiter, dict.fromkeys(categorical, "text"))
+        options = _by_name(options, list(cells))
+    kinds = dict.fromkeys(source.categorical, "text") | _given_kinds(options)
+    typist = Typist(options, source.delimiter, kinds, source.categorical)
     frame = typist.frame(cells, rows)
-    notes = [*source.notes, *typist.notes, *_describe(typist.spellings)]
+    notes = [*source.notes, *typist.describe()]
     if _ends_with_sums(frame) and rows[-1] not in RowSet(options.keep_rows):
         notes.append(f"Skipped row {rows[-1]}, which holds the sums of the rows above it.")
         frame = frame.iloc[:-1]
@@ -84,7 +87,7 @@ def read_table(path: str | Path, options: ReadOptions = DEFAULTS) -> Table:
         description,
         tuple(notes),
         typist.faults,
-        Conventions(typist.spellings, options.missing),
+        typist.conventions,
         frozenset(unnamed),
         options.encoding,
         source.target,
@@ -112,7 +115,7 @@ def read_chunks(
             _check_no_names(first, names)
         at = dict(zip(request.kinds, match_columns(list(request.kinds), names), strict=True))
         kept = {name: names.index(name) for name in find_columns(names, request.keep)}
-        typist = Typist(options, source.delimiter, request.kinds, request.conventions)
+        typist = _typist_for(request, _by_name(options, names), source, names, at)
         for block in chain([first], blocks):
             frame = typist.frame({name: block.columns[j] for name, j in at.items()}, block.rows)
             for fault in typist.faults.values():
@@ -120,7 +123,7 @@ def read_chunks(
             yield Chunk(frame, {name: block.columns[j].to_pylist() for name, j in kept.items()})
         if not any(source.names):
             announce(f"The file has no header; its columns were taken as {listing(names)}.")
-        for note in [*source.notes, *_describe(typist.spellings)]:
+        for note in [*source.notes, *typist.describe()]:
             announce(note)
 
 
@@ -161,7 +164,7 @@ def _opened(path: Path, options: ReadOptions, request: Request | None) -> Iterat
 
 
 def _samples(options: ReadOptions, request: Request | None) -> Samples:
-    labels = [*options.missing, *(request.categories if request else ())]
+    labels = [*options.missing, *chain(*request.categories.values() if request else ())]
     return Samples(RowSet(options.keep_rows), frozenset(map(fold, labels)))
 
 
@@ -222,15 +225,39 @@ def _ends_with_sums(frame: pd.DataFrame) -> bool:
     return is_sum and bool((np.count_nonzero(np.nan_to_num(values), axis=0) > 4).any())
 
 
-def _describe(spellings: Mapping[str, str]) -> list[str]:
-    meanings = {
-        "comma": "with a decimal comma",
-        "dmy": "as day, month, year",
-        "mdy": "as month, day, year",
-        "ymd": "as year, month, day",
-    }
-    return [
-        f"Read {listing(map(repr, names))} {meaning}."
-        for spelling, meaning in meanings.items()
-        if (names := [name for name in spellings if spellings[name] == spelling])
-    ]
+def _by_name(options: ReadOptions, names: list[str]) -> ReadOptions:
+    """The options, with the columns that they mean under the file's own names."""
+    categorical, dates, numbers = (
+        tuple(find_columns(names, typed))
+        for typed in (options.categorical, options.dates, options.numbers)
+    )
+    return replace(options, categorical=categorical, dates=dates, numbers=numbers)
+
+
+def _given_kinds(options: ReadOptions) -> dict[str, str]:
+    kinds: dict[str, str] = {}
+    given = {"text": options.categorical, "date": options.dates, "number": options.numbers}
+    for kind, names in given.items():
+        for name in names:
+            if kinds.setdefault(name, kind) != kind:
+                raise RayscreenError(f"{name!r} is in two of --categorical, --dates and --numbers")
+    return kinds
+
+
+def _typist_for(
+    request: Request, options: ReadOptions, source: Source, names: list[str], at: dict[str, int]
+) -> TrainedTypist:
+    given = _given_kinds(options)
+    kinds = {name: given[names[j]] for name, j in at.items() if names[j] in given}
+    for name, kind in kinds.items():
+        if kind != request.kinds[name]:
+            raise RayscreenError(f"{name!r} is a {request.kinds[name]} column in this model")
+    dates, numbers = (tuple(n for n in kinds if kinds[n] == kind) for kind in ("date", "number"))
+    return TrainedTypist(
+        replace(options, dates=dates, numbers=numbers),
+        source.delimiter,
+        request.kinds,
+        trained=request.conventions,
+        categories=request.categories,
+        ranges=request.ranges,
+    )

@@ -28,6 +28,7 @@ from rayscreen.runs.tables.usefulness import (
 )
 
 MAX_CLASSES = 100
+EXCEL_DAYS = (18_264, 73_051)  # 1950 to 2100
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ def select(table: Table, roles: Roles) -> Dataset:
     features = frame[_choose_features(table, frame, roles, notes)].reset_index(drop=True)
     _check_width(features)
     notes += _describe(features, roles)
+    if roles.time and _may_count_days(frame[roles.time]):
+        notes.append(f"If {roles.time!r} holds Excel's day numbers, give --dates {roles.time!r}.")
     duplicates = _duplicates(features, target, notes)
     leak = find_leak(features, target, roles.classification)
     return Dataset(
@@ -196,13 +199,18 @@ def _complete(frame: pd.DataFrame, name: str) -> pd.Series:
     return column
 
 
+def _may_count_days(column: pd.Series) -> bool:
+    return column.dtype.kind in "fiu" and bool(column.between(*EXCEL_DAYS).all())
+
+
 def _times(column: pd.Series) -> np.ndarray:
     if column.dtype.kind == "M":
         return (column.to_numpy() - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
     if column.dtype.kind not in "fiu":
         raise RayscreenError(
             f"--time needs dates or numbers, but column {column.name!r} has "
-            f"{column.iloc[0]!r} in row {column.index[0]}; write dates as 2024-01-31"
+            f"{column.iloc[0]!r} in row {column.index[0]}; give --dates {column.name!r}, "
+            "or write dates as 2024-01-31"
         )
     return column.to_numpy(np.float64)
 

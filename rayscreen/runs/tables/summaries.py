@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayscreen.deploy.cells import fold, listing
-from rayscreen.deploy.spellings import READINGS
+from rayscreen.deploy.spellings import number_readings
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.table import Block, Samples
 
@@ -268,5 +268,5 @@ def _readings(cells: pa.Array) -> list[np.ndarray]:
         return []
     text = pd.Series(cells.cast(pa.large_string()), dtype="str")
     codes, distinct = text.fillna("").factorize()
-    readings = READINGS["number"](pd.Series(distinct, dtype="str").str.strip())
+    readings = number_readings(pd.Series(distinct, dtype="str").str.strip())
     return [values[codes] for values in readings.values()]

@@ -37,6 +37,9 @@ class ReadOptions:
     date_order: str | None = None  # "dmy", "mdy" or "ymd"
     missing: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
+    dates: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()
+    variants: str | None = None  # "keep" or "merge": categories that differ only in case or form
     skip: Sequence[int | str] = ()  # row numbers, or lists such as "1,2,40-45"
     keep_rows: Sequence[int | str] = ()  # likewise: samples that look like summaries
 

@@ -31,7 +31,7 @@ def why_useless(name: str, column: pd.Series, place: Place) -> str | None:
     """The reason to leave a column out, if there is one."""
     present = column.dropna() if column.hasnans else column
     distinct = len(pd.unique(present.array))
-    is_text = pd.api.types.is_string_dtype(column)
+    is_text = column.dtype.kind in "OU"
     if distinct == 0:
         return "empty"
     if distinct == 1 and not (is_text and column.hasnans):  # a mark or a blank is information

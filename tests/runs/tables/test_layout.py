@@ -48,7 +48,7 @@ def assert_samples(frame):
 
 
 def for_model(path, names=NAMES, categories=(), **options):
-    request = Request(dict.fromkeys(names, "number"), categories=categories)
+    request = Request(dict.fromkeys(names, "number"), categories={"grade": categories})
     (chunk,) = read_chunks(path, request, ReadOptions(**options))
     return chunk.frame
 

@@ -1,6 +1,7 @@
 import csv
 import datetime
 import gzip
+from dataclasses import replace
 
 import numpy as np
 import openpyxl
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 from sklearn.datasets import dump_svmlight_file
 
+from rayscreen.deploy.conventions import Conventions
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables import table as limits
 from rayscreen.runs.tables.read import Request, read_chunks, read_table
@@ -288,6 +290,7 @@ def test_libsvm(tmp_path, zero_based):
 
 def test_a_stream_keeps_to_one_spelling(tmp_path):
     path, request, n = tmp_path / "long.csv", Request({"x": "number"}), limits.block_rows(2)
+    request = replace(request, conventions=Conventions({"x": "comma"}))
     path.write_text("x;y\n" + "0,5;1\n" * n + "1.234;1\n")
     assert [chunk.frame.x.iloc[-1] for chunk in read_chunks(path, request)] == [0.5, 1234]
     path.write_text("x;y\n" + "0,5;1\n" * n + "1.5;1\n")
