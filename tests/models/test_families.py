@@ -8,8 +8,10 @@ from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import check_estimator
 
-from rayscreen import TSVR, TWSVR
+from rayscreen import SVR, TSVR, TWSVR
+from rayscreen.deploy.kernel import Kernel
 from rayscreen.errors import RayscreenError
+from rayscreen.models.design import precision_for
 from rayscreen.models.registry import MODELS
 from rayscreen.models.training import TrainContext
 from tests.models.twin_primals import KERNEL_PARAMETERS, kernel_matrix
@@ -18,12 +20,26 @@ pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWa
 linear_and_rbf = pytest.mark.parametrize("kernel", ["linear", "rbf"])
 
 
+TIGHT = 1e-7
+
+
 @pytest.fixture(params=MODELS)
-def model(request):
-    return MODELS[request.param](tol=1e-7)
+def family(request):
+    return MODELS[request.param]
 
 
-def sample(model, rows=60, columns=4):
+@pytest.fixture(params=[{"tol": TIGHT}, {}], ids=["60 rows", "300 rows at the default tol"])
+def model(family, request):
+    """Up to 64 rows are solved to full precision in float64, unlike most users' tables."""
+    return family(**request.param)
+
+
+def assert_agree(model, found, expected, atol):
+    assert_allclose(found, expected, atol=max(atol, 5 * model.tol))
+
+
+def sample(model, columns=4, rows=None):
+    rows = rows or (60 if model.tol == TIGHT else 300)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(rows + 15, columns))
     y = (X[:, 0] + np.sin(2 * X[:, 1]) + 0.5 * rng.normal(size=len(X)))[:rows]
@@ -38,8 +54,15 @@ def outputs(model, X, y, new, weights=None, **parameters):
     return model.predict(new)
 
 
-def test_passes_the_checks_of_scikit_learn(model):
-    results = check_estimator(type(model)(), on_skip=None, on_fail=None)
+def test_the_larger_sample_meets_float32():
+    X, y, _ = sample(SVR())
+    data = SVR().prepare(X, y)
+    precision = precision_for(Kernel("rbf", 0.25), data.sample, data.weights, SVR().tol)
+    assert precision.dtype == np.float32
+
+
+def test_passes_the_checks_of_scikit_learn(family):
+    results = check_estimator(family(), on_skip=None, on_fail=None)
     assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
 
 
@@ -48,12 +71,14 @@ def test_precomputed_and_callable_kernels_equal_the_named_one(model):
     weights = np.arange(len(y)) % 3
     expected = outputs(model, X, y, new, weights, **KERNEL_PARAMETERS)
     K, K_new = kernel_matrix("rbf", X, X), kernel_matrix("rbf", new, X)
-    assert_allclose(outputs(model, K, y, K_new, weights, kernel="precomputed"), expected, atol=1e-5)
+    assert_agree(
+        model, outputs(model, K, y, K_new, weights, kernel="precomputed"), expected, atol=1e-5
+    )
     called = outputs(model, X, y, new, weights, kernel=lambda A, B: kernel_matrix("rbf", A, B))
-    assert_allclose(called, expected, atol=1e-5)
+    assert_agree(model, called, expected, atol=1e-5)
     model.set_params(kernel="precomputed")
     fit = model.train(model.prepare(K, y, weights, K_new), TrainContext())
-    assert_allclose(fit.held_out, fit.machine.expansion(K_new), atol=1e-8)
+    assert_allclose(fit.held_out, fit.machine.expansion(K_new), atol=model.tol / 10)
 
 
 @pytest.mark.parametrize("kernel", ["linear", "poly", "rbf", "laplacian", "tanimoto"])
@@ -62,7 +87,7 @@ def test_sparse_input_equals_dense(model, kernel):
     X, new = X * (X > 1.5), new * (new > 1.5)
     expected = outputs(model, X, y, new, kernel=kernel)
     found = outputs(model, sparse.csc_matrix(X), y, sparse.coo_array(new), kernel=kernel)
-    assert_allclose(found, expected, atol=1e-4)
+    assert_agree(model, found, expected, atol=1e-4)
 
 
 @linear_and_rbf
@@ -70,7 +95,7 @@ def test_whole_weights_equal_repeated_and_removed_rows(model, kernel):
     X, y, new = sample(model)
     counts = np.random.default_rng(1).integers(0, 4, len(y))
     expected = outputs(model, X.repeat(counts, axis=0), y.repeat(counts), new, kernel=kernel)
-    assert_allclose(outputs(model, X, y, new, counts, kernel=kernel), expected, atol=1e-4)
+    assert_agree(model, outputs(model, X, y, new, counts, kernel=kernel), expected, atol=1e-4)
     assert np.abs(outputs(model, X, y, new, kernel=kernel) - expected).max() > 0.01
 
 
@@ -83,7 +108,7 @@ def test_solver_screening_and_start_leave_the_model_the_same(model, kernel, solv
     near = model.set_params(C=0.1, solver=solver).train(data, TrainContext())
     warm = model.set_params(C=0.105).train(data, TrainContext(starts=near.starts))
     assert warm.converged
-    assert_allclose(warm.held_out, cold.machine.expansion(new), atol=1e-4)
+    assert_agree(model, warm.held_out, cold.machine.expansion(new), atol=1e-4)
 
 
 @linear_and_rbf
@@ -121,19 +146,21 @@ def test_identical_rows_give_one_prediction(model, kernel, value):
 @pytest.mark.parametrize("scale", [1e-60, 1e60])
 def test_the_scale_of_the_features_does_not_matter_to_gamma_scale(model, scale):
     X, y, new = sample(model)
-    assert_allclose(outputs(model, scale * X, y, scale * new), outputs(model, X, y, new), atol=1e-5)
+    assert_agree(
+        model, outputs(model, scale * X, y, scale * new), outputs(model, X, y, new), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("family", [TSVR, TWSVR])
 @pytest.mark.parametrize("scale", [1e-60, 1e60])
 def test_a_regressor_follows_the_units_of_its_target(family, scale):
-    X, y, new = sample(family())
+    X, y, new = sample(family(), rows=60)
     scaled = outputs(family(C=scale, epsilon=0.1 * scale), X, scale * y, new)
     assert_allclose(scaled / scale, outputs(family(), X, y, new), atol=1e-5)
 
 
 def test_an_epsilon_wider_than_the_target_leaves_twsvr_a_ridge_fit():
-    X, y, new = sample(TWSVR())
+    X, y, new = sample(TWSVR(), rows=60)
     wide = outputs(TWSVR(epsilon=100), X, y, new)
     assert_allclose(wide, outputs(TWSVR(C=1e-12), X, y, new), atol=1e-8)
 
