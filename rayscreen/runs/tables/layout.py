@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, dropwhile, islice, pairwise, repeat
+from itertools import chain, dropwhile, islice, pairwise, repeat
 from statistics import median
 
 import numpy as np
@@ -138,6 +138,9 @@ def _top_for_model(head: list[Row], options: ReadOptions, wanted: Sequence[str])
         tops = [_top(head, options)]
     else:
         tops = [_one_row(head, at, Shape.of(head[at + 1 :] or head, options))]
+        # A saved model may know a merged name by its first column only.
+        once = ["" if name == left else name for left, name in pairwise(["", *tops[0].names])]
+        tops.append(replace(tops[0], names=once))
         with suppress(RayscreenError):
             usual = _top(head, options)
             if usual.header != tops[0].header:
@@ -183,7 +186,8 @@ def _two_rows(head: list[Row], at: int, shape: Shape) -> Top | None:
     """Names such as "Inlet COD", where the header's row alone does not tell the columns apart."""
     own = [" ".join(cell.split()) for cell in head[at][1]]
     for first in (at - 1, at):
-        if first < 0 or first + 2 >= len(head) or head[first + 1][0] != head[first][0] + 1:
+        is_title = first < at and head[at][0] > head[first][0] + 1
+        if first < 0 or first + 2 >= len(head) or is_title:
             continue
         upper, lower = ([" ".join(c.split()) for c in row] for _, row in head[first : first + 2])
         values, words = shape.split(lower)
@@ -212,7 +216,9 @@ def _two_rows(head: list[Row], at: int, shape: Shape) -> Top | None:
 def _groups(upper: list[str], lower: list[str]) -> dict[int, str]:
     """The name above each column that shares one with a neighbour: repeated, or written once."""
     if not any(name and name == following for name, following in pairwise(upper)):
-        upper = list(accumulate(upper, lambda last, name: name or last))
+        upper = upper.copy()
+        for at in range(1, len(upper)):
+            upper[at] = upper[at] or upper[at - 1]
     shared = [
         at
         for at in range(1, len(upper))

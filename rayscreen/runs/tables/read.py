@@ -19,7 +19,7 @@ from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.inputs import match_columns
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.binary import open_parquet, open_workbook
-from rayscreen.runs.tables.summaries import without_summaries
+from rayscreen.runs.tables.summaries import without_last_summary, without_summaries
 from rayscreen.runs.tables.table import (
     Block,
     ReadOptions,
@@ -77,9 +77,7 @@ def read_table(path: str | Path, options: ReadOptions = DEFAULTS) -> Table:
     typist = Typist(options, source.delimiter, kinds, source.categorical)
     frame = typist.frame(cells, rows)
     notes = [*source.notes, *typist.describe()]
-    if _ends_with_sums(frame) and rows[-1] not in RowSet(options.keep_rows):
-        notes.append(f"Skipped row {rows[-1]}, which holds the sums of the rows above it.")
-        frame = frame.iloc[:-1]
+    frame = without_last_summary(frame, RowSet(options.keep_rows), notes)
     form = source.form if any(source.names) else f"{source.form}, no header"
     description = f"{Path(path).name}: {len(frame):,} rows, {frame.shape[1]:,} columns ({form})"
     return Table(
@@ -213,16 +211,6 @@ def _check_no_names(block: Block, names: list[str]) -> None:
 def _is_blank(column: pa.Array) -> bool:
     distinct = column.unique()
     return len(distinct) < 5 and not any(fold(str(cell)) for cell in distinct.to_pylist())
-
-
-def _ends_with_sums(frame: pd.DataFrame) -> bool:
-    """Whether the last row is a row of totals without a label."""
-    last = frame.tail(1).dropna(axis=1)
-    if len(frame) < 5 or last.empty or any(dtype != np.float64 for dtype in last.dtypes):
-        return False
-    values = frame[last.columns].to_numpy()
-    is_sum = np.allclose(np.nansum(values[:-1], axis=0), values[-1], rtol=1e-4, atol=0)
-    return is_sum and bool((np.count_nonzero(np.nan_to_num(values), axis=0) > 4).any())
 
 
 def _by_name(options: ReadOptions, names: list[str]) -> ReadOptions:

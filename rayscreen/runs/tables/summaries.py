@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from rayscreen.deploy.cells import fold, listing
 from rayscreen.deploy.spellings import number_readings
 from rayscreen.errors import RayscreenError
-from rayscreen.runs.tables.table import Block, Samples
+from rayscreen.runs.tables.table import MIN_ROWS, Block, RowSet, Samples
 
 TOTAL = "(?:grand |sub[- ]?)?totals?|totale|totaal|sum|summe|somme|suma|gesamt|итого|合计|合計"
 MEAN = "mean|average|avg|mittelwert|moyenne|promedio|среднее|平均值?"
@@ -42,6 +42,7 @@ KINDS: dict[str, list[Callable]] = {
     "n|count": [len],
     LIMIT: [],
 }
+WITHOUT_LABEL: list[Callable] = [np.sum, np.mean, partial(np.std, ddof=1)]
 _WORD = "|".join(KINDS)
 LABEL = rf"^\s*(?:(?:{_WORD})(?:[\s:.(].*)?|.*\s(?:{_WORD})[\s:.]*)$"
 REMARK = re.compile(r"\s*\(.*\)|[:.]+$")
@@ -50,6 +51,7 @@ EVERYDAY = re.compile(r"average|m(in|ax)(imum)?|range|count|limit|std|sem|.?.")
 CERTAIN = re.compile(r"sub[- ]?total.*|grand total|.*limit .*|.* limits?")
 
 LABEL_COLUMNS = 4  # a label stands in one of the first few columns, or in the last
+LAST_ROWS = 4  # that are checked whatever their labels
 # Comparing more rows and columns costs time and rarely changes the answer.
 COMPARED_ROWS = 12
 COMPARED_COLUMNS = 12
@@ -74,16 +76,47 @@ def without_summaries(block: Block, samples: Samples, notes: list[str]) -> Block
             skipped = {row: labels.text[row] for row in sure} | skipped
             doubtful = {row: labels.text[row] for row in unsure} | doubtful
     if rows := sorted(doubtful.keys() - skipped.keys()):
-        typed = ",".join(map(str, block.rows[rows[:40]]))
-        raise RayscreenError(
-            f"row {block.rows[rows[0]]} ({doubtful[rows[0]][:40]!r}) may be a summary or a limit; "
-            f"give --skip {typed} if so, or --keep-rows {typed} if it is a sample"
-        )
+        raise _doubt(block.rows[rows], repr(doubtful[rows[0]][:40]))
     if not skipped:
         return block
     shown = (f"{block.rows[row]} ({skipped[row][:40] or 'no label'!r})" for row in sorted(skipped))
     notes.append(f"Skipped as summaries or limits, not samples: row {listing(shown)}.")
     return block.where(~np.isin(np.arange(len(block.rows)), list(skipped)))
+
+
+def without_last_summary(frame: pd.DataFrame, kept: RowSet, notes: list[str]) -> pd.DataFrame:
+    """Check the last rows of a training table, whose labels may be lacking or in any language."""
+    if _ends_with_sums(frame) and frame.index[-1] not in kept:
+        notes.append(f"Skipped row {frame.index[-1]}, which holds the sums of the rows above it.")
+        frame = frame.iloc[:-1]
+    values = frame.select_dtypes("float64").iloc[:, -COMPARED_COLUMNS:].to_numpy()
+    for row in range(max(MIN_ROWS, len(frame) - LAST_ROWS), len(frame)):
+        above = np.arange(row)
+        each = (_chance(c, row, above, KINDS[TOTAL]) for c in _with_ranges([*values.T], above))
+        chances = list(filter(None, each))
+        # All must match: the centre point of a design has the mean of every factor.
+        is_match = len(chances) > 1 and 1 not in chances
+        if is_match and math.prod(chances) < CHANCE_WITHOUT_LABEL and frame.index[row] not in kept:
+            raise _doubt(frame.index[row:], "the sums or means of the rows above")
+    return frame
+
+
+def _ends_with_sums(frame: pd.DataFrame) -> bool:
+    """Whether the last row is a row of totals without a label."""
+    last = frame.tail(1).dropna(axis=1)
+    if len(frame) < 5 or last.empty or any(dtype != np.float64 for dtype in last.dtypes):
+        return False
+    values = frame[last.columns].to_numpy()
+    is_sum = np.allclose(np.nansum(values[:-1], axis=0), values[-1], rtol=1e-4, atol=0)
+    return is_sum and bool((np.count_nonzero(np.nan_to_num(values), axis=0) > 4).any())
+
+
+def _doubt(rows: Sequence[int] | np.ndarray, sign: str) -> RayscreenError:
+    typed = ",".join(map(str, rows[:40]))
+    return RayscreenError(
+        f"row {rows[0]} ({sign}) may be a summary or a limit; "
+        f"give --skip {typed} if so, or --keep-rows {typed} if it is a sample"
+    )
 
 
 class Labels:
@@ -112,7 +145,8 @@ class Labels:
 
     def judge(self, notes: list[str]) -> tuple[set[int], set[int]]:
         """The rows that are no samples, and those that could be either."""
-        by_label, by_kind = defaultdict(list), defaultdict(list)
+        by_label: dict[str, list[int]] = defaultdict(list)
+        by_kind: dict[str, list[int]] = defaultdict(list)
         for row, text in self.text.items():
             by_label[REMARK.sub("", fold(text))].append(row)
         for label, rows in by_label.items():
@@ -120,7 +154,7 @@ class Labels:
         sure = set()
         for kind, rows in by_kind.items():
             tried = sorted(rows)[:COMPARED_ROWS]
-            statistics = KINDS[kind] if kind else [np.sum, np.mean, partial(np.std, ddof=1)]
+            statistics = KINDS.get(kind, WITHOUT_LABEL)
             if 2 * sum(self._adds_up(row, statistics) for row in tried) > len(tried):
                 # "Total nitrogen" may stand beside true totals, and a sample may lack its name.
                 for row in rows:

@@ -115,6 +115,13 @@ def test_a_remark_beside_a_samples_numbers_is_no_label(save, remark):
     assert_samples(read_table(save([[*HEADER, "remark"], *rows])).frame[NAMES])
 
 
+def test_means_under_an_unknown_label_are_refused(save):
+    path = save([HEADER, *ROWS, summary("Gemiddelde", np.mean), summary("Spreiding", np.std)])
+    with pytest.raises(RayscreenError, match="--skip 14,15 "):
+        read_table(path)
+    assert len(read_table(path, ReadOptions(keep_rows="14,15")).frame) == 14
+
+
 def test_small_whole_numbers_that_add_up_by_chance_stay(save):
     rng = np.random.default_rng(1)
     for label in ["", "Average", "N", "Max"] * 10:
@@ -259,11 +266,12 @@ def test_names_are_joined_from_two_rows(save, tmp_path, extra):
         assert list(frame) == names
         assert_samples(frame[names[1:4]])
         assert_samples(for_model(path, names[1:4]))
+        assert_samples(for_model(path, ["Inlet", "column3", "Outlet"]))  # as 0.1.0 named them
 
 
 def test_parquets_strings_stay_text(tmp_path):
     days = pd.date_range("2024-01-01", periods=42)
-    frame = pd.DataFrame({"zip": ["01234", "1234", "NAM"] * 14, "day": days.astype(str)})
+    frame = pd.DataFrame({"zip": ["01234", "1234", "NA"] * 14, "day": days.astype(str)})
     frame.assign(y=[f"{at}.5" for at in range(42)]).to_parquet(path := tmp_path / "a.parquet")
     table = read_table(path).frame
     assert table.zip.tolist() == frame.zip.tolist()
@@ -274,20 +282,20 @@ def test_parquets_strings_stay_text(tmp_path):
 ARFF = [
     "@relation sales",
     "@attribute day date \"MM/dd/yyyy 'at' HH:mm\" % local time",
-    "@attribute region {NAM,'50%, or so',APAC} % three",
+    "@attribute region {NA,'50%, or so',null} % three",
     "@attribute y numeric",
     "@data",
 ]
 
 
 def test_arff_keeps_its_declarations(save):
-    rows = ["'01/02/2020 at 06:30',NAM,1 % it's checked", "?, '50%, or so',2", "?,APAC,3", "?,?,4"]
+    rows = ["'01/02/2020 at 06:30',NA,1 % it's checked", "?, '50%, or so',2", "?,null,3", "?,?,4"]
     frame = read_table(save(ARFF + rows)).frame
     assert frame.day.dropna().tolist() == [pd.Timestamp("2020-01-02 06:30")]
-    assert frame.region.fillna("").tolist() == ["NAM", "50%, or so", "APAC", ""]
+    assert frame.region.fillna("").tolist() == ["NA", "50%, or so", "null", ""]
     assert frame.y.tolist() == [1, 2, 3, 4]
     with pytest.raises(RayscreenError, match=r"'day', row 6: .* declared format"):
-        read_table(save([*ARFF, "'31/01/2020 at 06:30',NAM,1"]))
+        read_table(save([*ARFF, "'31/01/2020 at 06:30',NA,1"]))
 
 
 def test_arffs_weights_weigh_the_rows(save):
