@@ -90,6 +90,8 @@ def as_seconds(cell: Any) -> float:
     text = as_text(cell)
     if fold(text) in MISSING_WORDS:
         return math.nan
+    if text[:9].isdigit() and len(text) > 8:
+        raise ValueError("Python would take the hour's first digit for a separator")
     moment = datetime.fromisoformat(text)
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) / timedelta(seconds=1)
 

@@ -120,7 +120,7 @@ def _case_matters(counts: pd.Series) -> bool:
     usual: dict[str, str] = {}
     for text, count in seen.most_common():
         first = usual.setdefault(loosen(text), text)
-        if first != text and (is_declared or is_rival(text, count, seen[first])):
+        if first != text and loosen(text) and (is_declared or is_rival(text, count, seen[first])):
             return True
     return False
 

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -66,20 +65,10 @@ def predict_file(job: PredictJob, announce: Callable[[str], None] = print) -> in
 
 
 def _request(predictor: Predictor, keep: tuple[str, ...]) -> Request:
-    encoding, region = predictor.encoding, predictor.region
+    encoding = predictor.encoding
     categories = {c.name: c.categories for c in encoding.columns if isinstance(c, TextColumn)}
-    ranges = {}
-    if region is not None:
-        for feature, owner in enumerate(encoding.owners):
-            column, scale = encoding.columns[owner], encoding.scale[feature]
-            if column.kind == "number" and math.isfinite(scale):
-                low, high = region.low[feature] * scale, region.high[feature] * scale
-                ranges[column.name] = (
-                    low + encoding.centre[feature],
-                    high + encoding.centre[feature],
-                )
     layout = predictor.metadata.get("layout", {})
-    return Request(predictor.kinds, encoding.conventions, layout, keep, categories, ranges)
+    return Request(predictor.kinds, encoding.conventions, layout, keep, categories)
 
 
 def _has_empty_column(job: PredictJob, request: Request) -> bool:

@@ -1,6 +1,7 @@
 import copy
 import hashlib
 import json
+import pickle
 import struct
 import subprocess
 import sys
@@ -74,6 +75,14 @@ def test_class_labels_keep_their_type(rule, classes, path):
     labels = load(path).predict(FRAME).tolist()
     assert labels == model.predict(FRAME).tolist()
     assert type(labels[0]) is type(classes[0])
+
+
+def test_objects_pickled_by_the_first_release_give_their_recorded_results():
+    predictor, encoder, rows, predictions, features = pickle.loads(
+        (FIXTURES / "objects.pickle").read_bytes()
+    )
+    np.testing.assert_allclose(predictor.predict(rows), predictions, atol=1e-12)
+    np.testing.assert_allclose(encoder.transform(rows | {"area": [60, 70]}), features, atol=1e-12)
 
 
 def test_format_1_still_gives_its_recorded_results():

@@ -4,9 +4,10 @@ import re
 
 import numpy as np
 
-NINES = re.compile(r"-9|-?99+(\.9+)?|-9\.9+|-?9\.9[\d.]*e\+\d+")
+NINES = re.compile(r"-9|-?99+(\.9+)?|-9\.9+")
 # What integer types end at, and the other usual fill values.
 FILLS = frozenset({-32768, -32767, 32767, 65535, 2**31 - 1, -(2**31), -7777, 7777, -8888, 8888})
+HUGE_FILL = re.compile(r"-?(1|9\.9\d*|3\.40282\d)e\+[23]\d")  # of NetCDF, meters and float32
 # A gap of this many spreads of the other values: for what looks like a code, and for any number.
 # Lower ones would doubt the ends of heavy tails and of designs on a logarithmic scale.
 CODE_GAP, ANY_GAP = 3, 100
@@ -15,7 +16,8 @@ EXTREMES = 3  # how many of the lowest and of the highest values may be codes
 
 def looks_like_code(value: float) -> bool:
     is_round = value <= -100 and value % 100 == 0 and len(f"{-value:.0f}".rstrip("0")) == 1
-    return is_round or value in FILLS or _is_nines(value)
+    is_fill = value in FILLS or bool(HUGE_FILL.fullmatch(f"{value:.7g}"))
+    return is_round or is_fill or _is_nines(value)
 
 
 def _is_nines(value: float) -> bool:
@@ -56,11 +58,8 @@ def _stands_apart(value: float, others: np.ndarray) -> bool:
 def code_beyond(values: np.ndarray, low: float, high: float) -> float | None:
     """A value that looks like a code, far outside the range that a model was trained on."""
     reach = CODE_GAP * (high - low)
-    is_far = (values < low - reach) | (values > high + reach) | (values <= min(-99, low - 99))
-    for value in np.unique(values[is_far]).tolist():
-        if looks_like_code(value) and (_is_nines(value) or not low - reach < value < low):
-            return value
-    return None
+    is_far = (values < low - reach) | (values > high + reach) | ((values <= -99) & (low >= 0))
+    return next(filter(looks_like_code, np.unique(values[is_far]).tolist()), None)
 
 
 def code_advice(name: str, code: float, count: int) -> str:

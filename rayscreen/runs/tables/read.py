@@ -48,7 +48,6 @@ class Request:
     layout: Mapping[str, Any] = field(default_factory=dict)  # of the training file
     keep: Sequence[str] = ()
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column
-    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of usual values
 
 
 @dataclass(frozen=True)
@@ -247,5 +246,5 @@ def _typist_for(
         request.kinds,
         trained=request.conventions,
         categories=request.categories,
-        ranges=request.ranges,
+        ranges=request.layout.get("ranges", {}),
     )

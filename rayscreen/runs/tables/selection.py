@@ -103,6 +103,7 @@ def select(table: Table, roles: Roles) -> Dataset:
             "columns": list(frame.columns),
             "targets": [name, *roles.other_targets],
             "encoding": table.encoding,
+            "ranges": _ranges(features),
         },
     )
 
@@ -197,6 +198,12 @@ def _complete(frame: pd.DataFrame, name: str) -> pd.Series:
         at = column.isna().idxmax()
         raise RayscreenError(f"column {name!r}, row {at}: no value; fill it in or remove the row")
     return column
+
+
+def _ranges(features: pd.DataFrame) -> dict[str, list[float]]:
+    numbers = features.select_dtypes("number")
+    ends = zip(numbers.columns, numbers.min(), numbers.max(), strict=True)
+    return {name: [float(low), float(high)] for name, low, high in ends if low < high}
 
 
 def _may_count_days(column: pd.Series) -> bool:

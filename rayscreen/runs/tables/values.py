@@ -1,5 +1,6 @@
 """Give each column its type, and say where a cell does not fit it."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,6 +42,7 @@ from rayscreen.runs.tables.usefulness import ID_NAME
 MISSING_TEXT = ("", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>")
 SPELLINGS = {"number": {"point", "comma"}, "date": {"dmy", "mdy", "ymd"}}
 OPTIONS = {"number": "--decimal", "date": "--date-order"}
+BELOW_LIMIT = re.compile(rf"(?i){BELOW}|(n\.?d\.?|b[dq]l|b?lo[dq]|trace)$")
 EXACT_INTEGERS = 2**53
 # Of the distinct whole numbers. With fewer dates among them, they are dates by chance.
 COMPACT_SHARE = 0.9
@@ -252,8 +254,10 @@ class Typist:
     def _misfit(self, column: Column, unread: np.ndarray, why: str) -> str:
         what = "a finite number" if column.kind == "number" else "a date"
         more = f" (nor are {len(unread) - 1:,} more)" if len(unread) > 1 else ""
+        is_low = column.kind == "number" and BELOW_LIMIT.match(str(column.cells[int(unread[0])]))
+        fix = "write the limit that it is below, as in <0.01" if is_low else "correct it"
         return (
-            f"is not {what}{why}{more}; correct it, or give --missing with that text if it means "
+            f"is not {what}{why}{more}; {fix}, or give --missing with that text if it means "
             f"no value, or --skip {self._rows[unread[0]]} if the row is not a sample"
         )
 

@@ -48,9 +48,8 @@ class Bench:
         dataset = select(self.read(cells, **options), Roles("y", features=("x",)))
         features = dataset.features
         fitted = make_pipeline(TableEncoder(), rayscreen.SVR()).fit(features, dataset.target)
-        save(
-            build_predictor(fitted, features=features, conventions=dataset.conventions), self.model
-        )
+        known = {"conventions": dataset.conventions, "metadata": {"layout": dataset.layout}}
+        save(build_predictor(fitted, features=features, **known), self.model)
         return rayscreen.load(self.model)
 
     def predict(self, cells, *options):
@@ -116,7 +115,7 @@ def test_censored_numbers(bench):
     assert table.frame.x.tolist() == [0.005] * 20 + [0.3, 0.01, 2, 100, -2, 0.025]
     assert "Read <x as half of x, and >x as x: 'x' (25)." in table.notes
     assert bench.read(["<18", "18-65", ">65"]).frame.x.tolist() == ["<18", "18-65", ">65"]
-    assert "'ND'" in bench.read(["<0.01", "ND", "0.3", "0.4"]).faults["x"]
+    assert "write the limit" in bench.read(["<0.01", "ND", "0.3", "0.4"]).faults["x"]
     model = bench.train(list(X))
     assert_allclose(bench.predict(["<40"]).prediction, model.predict([20]))
     assert_allclose(model.predict({"x": ["<40", ">30"]}), model.predict([20, 30]))
@@ -150,7 +149,7 @@ def test_designs_and_heavy_tails_hold_no_code(values):
 
 
 def test_a_code_that_training_never_met_is_refused_too(bench, capsys):
-    model = bench.train(list(X))
+    model = bench.train(list(X * 1e4))
     assert bench.predict([20, -9999]) is None
     assert "--missing -9999" in capsys.readouterr().err
     for options, value in ((["--missing", "-9999"], np.nan), (["--numbers", "x"], -9999)):
@@ -205,6 +204,7 @@ def test_a_model_of_format_1_still_counts_ticks(bench):
     [
         *((pattern, "7h") for pattern in ("%Y%m%d:%H%M", "%Y%m%dT%H%M%SZ", "%Y%m%d%H")),
         ("%Y%m%d%H%M%S", "7777s"),
+        ("%Y%m%d%H%MZ", "7h"),
         ("%Y%m%d", "9D"),
         *((pattern, "MS") for pattern in ("%m/%Y", "%Y/%m", "%b-%y", "%Y %b", "%YM%m", "%Y%m")),
     ],
