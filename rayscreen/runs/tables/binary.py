@@ -161,6 +161,9 @@ def _is_text(file: pq.ParquetFile, field: pa.Field) -> bool:
 def _parquet_blocks(file: pq.ParquetFile, order: list[int], skip: RowSet) -> Iterator[Block]:
     first = 1
     for batch in file.iter_batches(block_rows(len(order))):
-        block = Block(np.arange(first, first + len(batch)), [batch.column(at) for at in order])
+        columns = [batch.column(at) for at in order]
+        # Arrow cannot filter views.
+        columns = [c.cast(pa.large_string()) if c.type == pa.string_view() else c for c in columns]
+        block = Block(np.arange(first, first + len(batch)), columns)
         yield block.where(np.array([row not in skip for row in block.rows])) if skip else block
         first += len(batch)

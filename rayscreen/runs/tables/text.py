@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -36,6 +37,8 @@ FOREIGN_WORD = re.compile(rb"([\x80-\xff])(?!\1)[\x80-\xff]{3}")
 MARKUP = re.compile(r'\s*(\[?\s*\{\s*("|$)|\[\s*$|<[!?]|<html)')
 ENCODING_BYTES = 32_000_000
 OTHER_LINES = 1_000  # allowed for titles, names and footers
+CELL_LINES = 100
+CLOSES_CELL = re.compile(r'[^"]*"(?:[,;\t| ]|$)')
 SAMPLE_CHARACTERS = 20_000
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 NO_SEPARATOR = "\x1f"
@@ -76,9 +79,20 @@ class Lines:
 
     def __iter__(self) -> Iterator[str]:
         self.file.seek(0)
-        if not self.skip:
-            return iter(self.file)
-        return ("\n" if at in self.skip else line for at, line in enumerate(self.file, start=1))
+        return self._skipping() if self.skip else iter(self.file)
+
+    def _skipping(self) -> Iterator[str]:
+        lines = enumerate(self.file, start=1)
+        ahead = deque(islice(lines, CELL_LINES))
+        end = 0  # of a skipped row whose quoted cell runs over several lines
+        while ahead:
+            number, line = ahead.popleft()
+            ahead.extend(islice(lines, 1))
+            if number > end and number in self.skip and line.count('"') % 2:
+                quoted = ((at, later.replace('""', "")) for at, later in ahead)
+                at, later = next((row for row in quoted if '"' in row[1]), (0, ""))
+                end = at if later.count('"') % 2 and CLOSES_CELL.match(later) else end
+            yield "\n" if number <= end or number in self.skip else line
 
 
 def open_text(

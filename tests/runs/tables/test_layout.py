@@ -6,6 +6,8 @@ import zipfile
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from rayscreen.errors import RayscreenError
@@ -179,6 +181,11 @@ def test_skip_applies_to_every_format(save, tmp_path):
     assert for_model(save(["x", "1", "2", "3"]), ["x"], skip=[3]).x.tolist() == [1, 3]
 
 
+def test_a_skipped_row_goes_with_all_its_lines(save):
+    path = save([HEADER, '"spilt,', "then", 'redone",1,2,3', *ROWS])
+    assert_samples(read_table(path, ReadOptions(skip=[2])).frame)
+
+
 @pytest.mark.parametrize("skip", ["0", "3-2", "a", "1,", "-1"])
 def test_a_bad_list_of_rows_is_refused(save, skip):
     with pytest.raises(RayscreenError, match="1,2,40-45"):
@@ -277,6 +284,9 @@ def test_parquets_strings_stay_text(tmp_path):
     assert table.zip.tolist() == frame.zip.tolist()
     assert table.day.tolist() == days.tolist()
     assert table.y.iloc[1] == 1.5
+    pq.write_table(pa.table({"zip": pa.array(["7", "01", "2"], pa.string_view())}), path)
+    assert read_table(path, ReadOptions(skip=[1])).frame.zip.tolist() == ["01", "2"]
+    assert for_model(path, ["zip"]).zip.tolist() == [7, 1, 2]
 
 
 ARFF = [
