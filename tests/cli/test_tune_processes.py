@@ -26,6 +26,7 @@ from tests.cli.commands import (
     wave,
     write,
 )
+from tests.search.ray_tune.tools import wait_for
 
 ENDLESS = ["--trials", "1000000", "--out", "run"]
 RESUME = ["--resume", "--out", "run", "--engine", "local"]
@@ -39,6 +40,13 @@ def running(*arguments, **options):
             yield process
         finally:
             process.kill()
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def finished_lines():
@@ -69,8 +77,7 @@ def test_ctrl_c_on_ray_writes_the_best_model_quietly_and_leaves_no_process():
     assert RUN.trials.source_trial.notna().any()
     assert np.corrcoef(RUN.model.predict(wave()), wave().y)[0, 1] > 0.9
     assert children
-    _, alive = psutil.wait_procs(children, timeout=5)
-    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    wait_for(lambda: not any(map(is_alive, children)))
 
 
 def test_a_killed_run_keeps_others_out_until_it_dies_and_then_resumes(capsys):
