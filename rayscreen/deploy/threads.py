@@ -61,7 +61,8 @@ def blas_threads(count: int) -> Iterator[None]:
 def _release(holder: int) -> None:
     _holders.remove(holder)
     # Always the newest, so that the last to leave restores what the first one found.
-    _limiters.pop().restore_original_limits()
+    with _limiters.pop():
+        pass  # Only leaving it this way makes threadpoolctl heed other threads' limits again.
 
 
 def _forget_other_threads() -> None:

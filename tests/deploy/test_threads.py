@@ -31,6 +31,22 @@ def test_our_threads_follow_the_blas_limit_and_leave_it_as_it_was():
             assert limits() == before
 
 
+def test_a_thread_can_limit_blas_after_another_has():
+    def limited():
+        with threads.blas_threads(1):
+            return set(limits())
+
+    before = limits()
+    with ThreadPoolExecutor(1) as other:
+        assert limited() == other.submit(limited).result() == limited() == {1}
+        theirs = threads.blas_threads(1)
+        with threads.blas_threads(1):
+            other.submit(theirs.__enter__).result()
+        assert set(limits()) == {1}
+        other.submit(theirs.__exit__, None, None, None).result()
+    assert limits() == before
+
+
 def test_a_limit_that_holds_for_one_thread_reaches_our_pools_and_ends_with_its_thread(monkeypatch):
     # OpenMP itself keeps a limit for each thread, as a BLAS built on it does.
     openmp = ThreadpoolController().select(user_api="openmp")
