@@ -68,14 +68,31 @@ def common_centre(kernel: Kernel, points: Array) -> Array | None:
     return centre if is_within_reach(kernel, points - centre) else None
 
 
+def _usual_point(kernel: Kernel, points: Points) -> Array | None:
+    """An origin near most points, so that few distances need correcting. None if it is no help."""
+    if kernel.name not in ("rbf", "laplacian") or not points.shape[0]:
+        return None
+    if not is_sparse(points):
+        return middle(points) if kernel.name == "rbf" else None
+    # A bound that costs next to nothing, as the solver asks for each block.
+    largest = float(np.abs(points.data).max(initial=0))
+    term = largest * largest if kernel.name == "rbf" else largest
+    if kernel.gamma * term * np.diff(points.indptr).max() <= _REACH:
+        return None
+    # Only columns that are mostly filled, such as a year, can move without filling the matrix.
+    filled = np.flatnonzero(2 * np.bincount(points.indices) > points.shape[0])
+    centre = np.zeros(points.shape[1])
+    centre[filled] = middle(dense(points[:, filled]))
+    return centre
+
+
 class KernelColumns:
     """K(·, points), with the work that depends on `points` alone done once."""
 
     def __init__(self, kernel: Kernel, points: Points) -> None:
         self.kernel, self.points = kernel, points
-        centred = kernel.name == "rbf" and not is_sparse(points) and len(points) > 0
-        self.centre = middle(points) if centred else None
-        self.shifted = points if self.centre is None else points - self.centre
+        self.centre = _usual_point(kernel, points)
+        self.shifted = self._shift(points)
         if kernel.name in ("rbf", "tanimoto"):
             self.norms = squared_norms(self.shifted)
 
@@ -107,8 +124,15 @@ class KernelColumns:
         union += self.norms
         return np.divide(dots, union, out=dots)
 
+    def _shift(self, A: Points) -> Points:
+        if self.centre is None:
+            return A
+        if is_sparse(A) and is_sparse(self.points):
+            return A - type(self.points)(self.centre[None])[np.zeros(A.shape[0], int)]
+        return dense(A) - self.centre
+
     def _squared(self, A: Points) -> Array:
-        shifted = A if self.centre is None else dense(A) - self.centre
+        shifted = self._shift(A)
         own = squared_norms(shifted)
         distances = dense(shifted @ self.shifted.T).astype(np.float64, copy=False)
         distances *= -2
@@ -118,7 +142,7 @@ class KernelColumns:
         return self._corrected(distances, A, own, squared_norms)
 
     def _manhattan(self, A: Points) -> Array:
-        B = self.points
+        shifted, B = self._shift(A), self.shifted
         distances = np.empty((A.shape[0], B.shape[0]))
         if not is_sparse(B):
             for i, row in enumerate(dense(A)):
@@ -126,11 +150,11 @@ class KernelColumns:
             return distances
         by_column, lengths = B.tocsc(), _absolute_sums(B)
         for i in range(A.shape[0]):
-            row = dense(A[i : i + 1]).ravel()
+            row = dense(shifted[i : i + 1]).ravel()
             used = np.flatnonzero(row)
             shared = by_column[:, used].toarray()
             distances[i] = lengths + (np.abs(shared - row[used]) - np.abs(shared)).sum(axis=1)
-        return self._corrected(distances, A, _absolute_sums(A), _absolute_sums)
+        return self._corrected(distances, A, _absolute_sums(shifted), _absolute_sums)
 
     def _corrected(
         self, distances: Array, A: Points, own: Array, length: Callable[[Points], Array]

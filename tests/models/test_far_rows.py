@@ -12,7 +12,7 @@ from sklearn.model_selection import GridSearchCV
 
 import rayscreen
 from rayscreen import SVR, SearchCV
-from rayscreen.deploy.kernel import Kernel
+from rayscreen.deploy.kernel import Kernel, dense
 from rayscreen.deploy.machine import Expansion
 from rayscreen.deploy.region import nearest_distance
 from rayscreen.deploy.tiles import expand
@@ -63,6 +63,7 @@ def test_every_prediction_path(name, shape, layout):
         expansion, X = Expansion(*parts, np.zeros(1)), layout(X)
         assert_allclose(expansion(X), expected, rtol=0, atol=1e-9)
         assert_allclose(expand(*parts, X), expected, rtol=0, atol=1e-9)
+        assert_allclose(expansion(dense(X)), expected, rtol=0, atol=1e-9)
         for i in (0, 7, 32, 34):
             assert_allclose(expansion(X[i : i + 1]), expected[i : i + 1], rtol=0, atol=1e-9)
 
