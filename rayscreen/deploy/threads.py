@@ -69,6 +69,7 @@ def _forget_other_threads() -> None:
     """They do not exist in a forked child, so they would never lift their limits."""
     for holder in [each for each in _holders if each != threading.get_ident()]:
         _release(holder)
+    available_cores.cache_clear()  # the child may set an affinity of its own
     _lock.release()
 
 
