@@ -5,13 +5,14 @@ import resource
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
+from rayscreen import SVR, SearchCV
 from rayscreen.cli.main import main
 from rayscreen.runs import conclusion
 from rayscreen.search.coordinator import Coordinator
@@ -198,3 +199,12 @@ def test_a_disk_that_refuses_the_model_loses_no_trial(monkeypatch):
     assert main(["tune", *RESUME]) == 0
     assert finished_lines() == kept
     assert RUN.summary["best_params"] == Run(Path("unlimited")).summary["best_params"]
+
+
+def test_a_verbose_search_outlives_the_reader_of_its_lines():
+    frame, (reader, writer) = wave(60), os.pipe()
+    os.close(reader)
+    with suppress(BrokenPipeError), os.fdopen(writer, "w", 1) as pipe, redirect_stdout(pipe):
+        search = SearchCV(SVR(), {"C": [1, 10]}, verbose=2)
+        search.fit(frame[["a", "b"]], frame.y)
+    assert search.best_params_ == {"C": 10}

@@ -2,12 +2,14 @@
 
 import json
 import os
+import signal
 import sys
 
 import ray
 
+from rayscreen import RayscreenError
 from rayscreen.search.engines.ray_tune.session import ray_session
-from tests.search.ray_tune.tools import search
+from tests.search.ray_tune.tools import PATIENCE, search
 
 before = dict(os.environ)
 with ray_session(workers=1):
@@ -18,5 +20,13 @@ with ray_session(workers=1):
     print(json.dumps({"home": home, "done": done, "cpus": ray.cluster_resources()["CPU"]}))
     input()
 changed = {name for name, _ in set(os.environ.items()) ^ set(before.items())}
+if not (child := os.fork()):
+    signal.alarm(PATIENCE)
+    try:
+        with ray_session():
+            os._exit(1)
+    except RayscreenError as error:
+        os._exit(int("in a fork" not in str(error)))
+assert os.waitpid(child, 0)[1] == 0
 print(json.dumps({"changed": sorted(changed), "running": ray.is_initialized()}))
 input()

@@ -27,6 +27,7 @@ def default_run(home, *arguments):
     temp.mkdir()
     variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     variables |= {"HOME": str(home), "TMPDIR": str(temp), "PYTHONPATH": os.pathsep.join(sys.path)}
+    variables["PYTHONWARNINGS"] = "ignore:This process:DeprecationWarning"  # about its fork
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = [sys.executable, "-u", Path(__file__).with_name("default_run.py"), *arguments]
     with subprocess.Popen(command, env=variables, text=True, **pipes) as process:

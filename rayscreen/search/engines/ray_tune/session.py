@@ -41,10 +41,11 @@ class _Shared:
     lock: threading.Lock = field(default_factory=threading.Lock)
     stack: ExitStack = field(default_factory=ExitStack)
     users: int = 0
-    inherited: bool = False  # through a fork, which copies a connection without its threads
+    forked: bool = False  # from a process that has used Ray, which then waits for lost threads
 
     def after_fork(self) -> None:
-        self.inherited = self.lock.locked() or _is_connected()
+        self.forked |= self.lock.locked() or _is_connected() or _listener() is not None
+        self.lock = threading.Lock()
 
 
 _shared = _Shared()
@@ -73,15 +74,20 @@ def _is_connected() -> bool:
     return _worker() is not None and _worker().connected
 
 
+def _listener() -> threading.Thread | None:
+    """A thread that lives while a driver is connected, and is remembered afterwards."""
+    return getattr(_worker(), "listener_thread", None)
+
+
 def _obstacle() -> str | None:
     """Why this process cannot run a search on Ray."""
     client = getattr(sys.modules.get("ray.util.client"), "ray", None)
     if client is not None and client.is_connected():
         return "through Ray Client (ray://); run it on the cluster with `ray job submit`"
-    # A driver's thread also tells of a fork that came before this module was imported.
-    listener = getattr(_worker(), "listener_thread", None) if _is_connected() else None
-    if _shared.inherited or (listener is not None and not listener.is_alive()):
-        return "in a fork of a process that uses Ray; start processes with the 'spawn' method"
+    # The thread also tells of a fork that came before this module was imported.
+    listener = _listener() if _is_connected() else None
+    if _shared.forked or (listener is not None and not listener.is_alive()):
+        return "in a fork of a process that has used Ray; start processes with the 'spawn' method"
     return None
 
 
@@ -100,9 +106,9 @@ def ray_session(
     (or RAY_ADDRESS, which `ray job submit` sets). With neither it starts a cluster of at most
     `workers` cores that listens on loopback only, wants a token and contacts nothing outside.
     """
-    if obstacle := _obstacle():
-        raise RayscreenError(f"a search cannot use Ray {obstacle}, or use the local engine")
     with _shared.lock:
+        if obstacle := _obstacle():
+            raise RayscreenError(f"a search cannot use Ray {obstacle}, or use the local engine")
         if _is_connected():
             _check_same_cluster(address)
         else:
