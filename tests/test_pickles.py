@@ -18,7 +18,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.Inconsistent
 def opened(name):
     case = EXPECTED["cases"][name]
     rows = EXPECTED["inputs"][case["rows"]]
-    rows = pd.DataFrame(rows) if isinstance(rows, dict) else np.array(rows)
+    is_table = isinstance(rows, dict)
+    rows = pd.DataFrame(rows).astype({"sold": "datetime64[s]"}) if is_table else np.array(rows)
     return pickle.loads((FOLDER / f"{name}.pickle").read_bytes()), rows, case
 
 

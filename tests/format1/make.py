@@ -29,7 +29,7 @@ table = {
     "sold": [f"2020-{1 + i % 12:02}-{13 + i // 3}" for i in range(36)],
 }
 inputs = {"X": X.tolist(), "wide": wide.tolist(), "table": table}
-frame = pd.DataFrame(table)
+frame = pd.DataFrame(table).astype({"sold": "datetime64[s]"})
 encoded = make_pipeline(TableEncoder(), SVR(C=3)).fit(frame, y)
 with tempfile.TemporaryDirectory() as folder, chdir(folder):
     rayscreen.save(encoded, "model.rayscreen", frame, y, residuals=y / 10)
@@ -42,6 +42,7 @@ with tempfile.TemporaryDirectory() as folder, chdir(folder):
     from_yaml = SearchCV(SVR(), "space.yaml", "random", **options).fit(X, y)
 ranges = {"C": loguniform(0.1, 10), "gamma": loguniform(0.1, 1)}
 scaled = make_pipeline(StandardScaler(), SVR())
+metrics = {"scoring": {"score": "r2", "error": "neg_mean_absolute_error"}, "refit": "score"}
 cases = {
     "svr": (SVR(C=3).fit(X, y), "X"),
     "svr_linear": (SVR(kernel="linear").fit(X, y), "X"),
@@ -56,6 +57,7 @@ cases = {
     "search_distributions": (SearchCV(SVR(), ranges, "random", **options).fit(X, y), "X"),
     "search_yaml": (from_yaml, "X"),
     "search_optuna": (SearchCV(SVR(), ranges, "optuna", **options).fit(X, y), "X"),
+    "search_metrics": (SearchCV(SVR(), {"C": [1, 10]}, cv=3, **metrics).fit(X, y), "X"),
     "search_classifier": (SearchCV(SVC(), {"C": [1, 10]}, cv=3).fit(X, labels), "X"),
 }
 expected = {}
