@@ -6,7 +6,7 @@ from scipy.stats import loguniform
 from threadpoolctl import threadpool_limits
 
 from rayscreen import SVR, TWSVR, SearchCV
-from rayscreen.deploy import panels
+from rayscreen.compiled import panels
 from rayscreen.deploy.kernel import KernelColumns
 from tests.qp.test_large import table
 

@@ -6,7 +6,10 @@ import pytest
 import rayscreen
 
 ROOT = Path(rayscreen.__file__).parent
-LAYERS = ["errors", "deploy", "qp", "models", "search", "runs", "cli", "__main__"]
+LAYERS = [
+    *("errors", "system", "compiled", "deploy", "qp", "models"),
+    *("search", "runs", "cli", "__main__"),
+]
 MODULES = sorted(set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"})
 
 
@@ -22,6 +25,8 @@ def imports(path):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
     allowed = {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
+    if layer == "compiled":
+        allowed.add("deploy")  # for the definitions of the kernels
     paths = [p for p in MODULES if p.relative_to(ROOT).with_suffix("").parts[0] == layer]
     assert paths
     for path in paths:

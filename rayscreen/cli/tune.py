@@ -8,8 +8,8 @@ from typing import Any
 
 from rayscreen.cli.reading import add_reading_arguments, reading_options
 from rayscreen.cli.terminal import INTERRUPTED
-from rayscreen.deploy.startup import lasting_objects
 from rayscreen.runs.options import LEAVE_ONE_OUT, MAX_FOLDS, TuneOptions
+from rayscreen.system.startup import lasting_objects
 
 MAX_REPEATS = 100
 SECONDS_IN = {"s": 1, "m": 60, "h": 3600}

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from rayscreen.deploy.atomic import write_atomically
 from rayscreen.errors import RayscreenError
+from rayscreen.system.files import write_atomically
 
 MAGIC = b"rayscreen model\n"
 FORMAT = 2

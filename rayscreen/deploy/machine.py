@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy import startup  # noqa: F401  (frees the locks of a forked child)
 from rayscreen.deploy.kernel import Array, Kernel, KernelColumns, Points
+from rayscreen.system import startup  # noqa: F401  (frees the locks of a forked child)
 
 # Kernel entries above which compiled code pays: at once if it is loaded, else for its import.
 _WORTH_CALLING = 20_000
@@ -36,9 +36,9 @@ class Expansion:
         n_rows, n_vectors = X.shape[0], len(self.weights)
         if n_rows * n_vectors == 0:
             return np.tile(self.intercepts, (n_rows, 1))
-        worth = _WORTH_CALLING if "rayscreen.deploy.tiles" in sys.modules else _WORTH_LOADING
+        worth = _WORTH_CALLING if "rayscreen.compiled.tiles" in sys.modules else _WORTH_LOADING
         if n_rows >= 32 and n_rows * n_vectors > worth and self.kernel.name in ("rbf", "laplacian"):
-            from rayscreen.deploy.tiles import expand
+            from rayscreen.compiled.tiles import expand
 
             return expand(self.kernel, self.vectors, self.weights, X) + self.intercepts
         step = max(16, X.shape[1] // 2, _TILE_ENTRIES // n_vectors)

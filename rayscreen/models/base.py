@@ -12,7 +12,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from rayscreen.deploy.kernel import Array, Kernel, Points
 from rayscreen.deploy.machine import Machine
-from rayscreen.deploy.threads import own_threads
 from rayscreen.models.inputs import ACCEPTED, is_ready, training_set
 from rayscreen.models.parameters import check_parameter
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
@@ -20,6 +19,7 @@ from rayscreen.qp.buffers import DEFAULT_BUDGET
 from rayscreen.qp.constants import Constants
 from rayscreen.qp.problem import Options, Problem, Solution
 from rayscreen.qp.solve import TINY, polished, solve
+from rayscreen.system.threads import own_threads
 
 # The loosest tolerance, as a share of the target's spread. Beyond it a solve may accept its start,
 # and the model then depends on the neighbour. The default still holds on a standardised target.

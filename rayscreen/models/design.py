@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rayscreen.compiled.tiles import DOUBLE, QUICK, SINGLE, Precision, is_compiled
 from rayscreen.deploy.kernel import Array, Kernel, is_sparse
 from rayscreen.deploy.machine import Expansion
-from rayscreen.deploy.tiles import DOUBLE, QUICK, SINGLE, Precision, is_compiled
 from rayscreen.models.training import TrainingSet
 from rayscreen.qp.buffers import Buffers
 from rayscreen.qp.factor import FactorGram

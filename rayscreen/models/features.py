@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from rayscreen.compiled.tiles import DOUBLE, Tiles, place
 from rayscreen.deploy.kernel import Array, Kernel, Points, dense, is_sparse
 from rayscreen.deploy.machine import Expansion
-from rayscreen.deploy.tiles import DOUBLE, Tiles, place
 from rayscreen.errors import RayscreenError
 from rayscreen.models.training import TrainingSet
 

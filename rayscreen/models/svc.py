@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from rayscreen.compiled.tiles import Precision
 from rayscreen.deploy.kernel import Array, Kernel
 from rayscreen.deploy.machine import Machine
-from rayscreen.deploy.tiles import Precision
 from rayscreen.models.classifier import PairwiseClassifier, class_pairs
 from rayscreen.models.design import Design, expansion, precision_for
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, stacked

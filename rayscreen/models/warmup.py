@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 from numba.core import event
 
+from rayscreen.compiled.tiles import DOUBLE, SINGLE, Tiles, add_rows
 from rayscreen.deploy.kernel import Kernel
-from rayscreen.deploy.threads import available_cores
-from rayscreen.deploy.tiles import DOUBLE, SINGLE, Tiles, add_rows
 from rayscreen.qp.blocks import Block
 from rayscreen.qp.constants import Constants
 from rayscreen.qp.factor import compile_factored
@@ -27,6 +26,7 @@ from rayscreen.qp.plans import Plan
 from rayscreen.qp.problem import Iterate, Options, Problem
 from rayscreen.qp.screening import Point, feature_norms, screen
 from rayscreen.qp.solve import solve
+from rayscreen.system.threads import available_cores
 
 _SIZE = 8
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy.lanes import LINE_BYTES
+from rayscreen.compiled.lanes import LINE_BYTES
 from rayscreen.qp.problem import Array
 
 DEFAULT_BUDGET = 1 << 30

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy.jit import leaf
-from rayscreen.deploy.lanes import each, lane_count, load, put, total, zeros
+from rayscreen.compiled.jit import leaf
+from rayscreen.compiled.lanes import each, lane_count, load, put, total, zeros
 from rayscreen.qp.problem import Array
 
 _CHUNK = 128  # lines of two panels, which stay in the fastest cache for all their columns

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rayscreen.deploy.jit import brief
+from rayscreen.compiled.jit import brief
 from rayscreen.qp.problem import Array, Problem, Solution
 from rayscreen.qp.screening import Point, constant_solutions, feature_norms, is_promising
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from rayscreen.deploy.jit import compiled, part
+from rayscreen.compiled.jit import compiled, part
 from rayscreen.qp.optimality import clip, fall_offset, rise_offset
 from rayscreen.qp.problem import Array
 from rayscreen.qp.progress import Progress

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayscreen.deploy.jit import brief, leaf
+from rayscreen.compiled.jit import brief, leaf
 from rayscreen.qp.optimality import BLOCKED, clip, demanded, is_free, keenness, mark_largest
 from rayscreen.qp.problem import Array
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rayscreen.deploy.jit import compiled, part
-from rayscreen.deploy.tiles import add_rows
+from rayscreen.compiled.jit import compiled, part
+from rayscreen.compiled.tiles import add_rows
 from rayscreen.qp.gram import gather
 from rayscreen.qp.optimality import measure, working_set
 from rayscreen.qp.pairs import pair_steps, single_steps

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy.jit import brief, compiled
-from rayscreen.deploy.tiles import add_rows
+from rayscreen.compiled.jit import brief, compiled
+from rayscreen.compiled.tiles import add_rows
 from rayscreen.errors import RayscreenError
 from rayscreen.qp.buffers import Buffers
 from rayscreen.qp.problem import Array

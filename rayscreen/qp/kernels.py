@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy.kernel import Kernel, Points, is_sparse, squared_norms
-from rayscreen.deploy.threads import in_parts
-from rayscreen.deploy.tiles import (
+from rayscreen.compiled.tiles import (
     QUICK,
     Precision,
     Tiles,
@@ -18,9 +16,11 @@ from rayscreen.deploy.tiles import (
     origin,
     place,
 )
+from rayscreen.deploy.kernel import Kernel, Points, is_sparse, squared_norms
 from rayscreen.qp.buffers import Buffers
 from rayscreen.qp.gram import ROUNDING_UNIT, MatrixGram, StoredGram, gather
 from rayscreen.qp.problem import Array
+from rayscreen.system.threads import in_parts
 
 # A matrix that fits in the processor's caches is computed whole, at once.
 _SMALL = 10 << 20

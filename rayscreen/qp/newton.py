@@ -6,7 +6,7 @@ and b. Newton steps minimise that, then a₀ moves to the result and σ grows.
 
 import numpy as np
 
-from rayscreen.deploy.jit import compiled, part
+from rayscreen.compiled.jit import compiled, part
 from rayscreen.qp.problem import Array
 from rayscreen.qp.progress import Progress
 from rayscreen.qp.systems import FEW_COLUMNS, newton_step

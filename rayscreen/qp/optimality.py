@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayscreen.deploy.jit import brief, leaf
+from rayscreen.compiled.jit import brief, leaf
 from rayscreen.qp.problem import Array, Problem
 
 # The offset of a sample that cannot move: it loses every comparison without a branch.

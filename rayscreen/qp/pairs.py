@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.deploy.jit import leaf, part, reinterpret
+from rayscreen.compiled.jit import leaf, part, reinterpret
 from rayscreen.qp.optimality import clip, fall_offset, rise_offset
 from rayscreen.qp.problem import Array
 

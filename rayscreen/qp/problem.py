@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rayscreen.qp import clock
+from rayscreen.system import clock
 
 Array = NDArray[Any]
 

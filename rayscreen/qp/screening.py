@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from rayscreen.deploy.jit import brief, part
+from rayscreen.compiled.jit import brief, part
 from rayscreen.qp.optimality import clip, loss_gap
 from rayscreen.qp.problem import Array, Gram, Problem
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from rayscreen.deploy.jit import brief
+from rayscreen.compiled.jit import brief
 from rayscreen.qp.blocks import BlockMethod
 from rayscreen.qp.factor import FactorGram
 from rayscreen.qp.gram import MatrixGram

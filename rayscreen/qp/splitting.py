@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rayscreen.deploy.jit import compiled, reinterpret
-from rayscreen.deploy.tiles import add_rows
+from rayscreen.compiled.jit import compiled, reinterpret
+from rayscreen.compiled.tiles import add_rows
 from rayscreen.qp.buffers import Buffers
 from rayscreen.qp.cholesky import extend, storage_shape, substitute
 from rayscreen.qp.core import Core, revise

@@ -20,10 +20,10 @@ from rayscreen.runs.job import Job
 from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.package import build_predictor
 from rayscreen.runs.report.build import write_report
-from rayscreen.search.cells import safe_cell
 from rayscreen.search.records import SearchOutcome
 from rayscreen.search.trial import out_of_fold
 from rayscreen.search.wrappers import unwrap
+from rayscreen.system.files import safe_cell
 
 GRACE_SECONDS = 2.0  # of optional work after Ctrl-C
 

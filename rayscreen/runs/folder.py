@@ -6,9 +6,9 @@ from pathlib import Path
 from types import GenericAlias
 from typing import Any, TypeVar, get_origin, get_type_hints
 
-from rayscreen.deploy.atomic import write_atomically
 from rayscreen.deploy.modelfile import FILE_NAME
 from rayscreen.errors import RayscreenError
+from rayscreen.system.files import write_atomically
 
 FORMAT = 1
 RUN = "run.json"

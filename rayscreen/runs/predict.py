@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from rayscreen.deploy.atomic import replacing
 from rayscreen.deploy.cells import listing
 from rayscreen.deploy.columns import UNSEEN, TextColumn
 from rayscreen.deploy.modelfile import FILE_NAME, load
@@ -17,7 +16,7 @@ from rayscreen.deploy.predictor import Predictor
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.read import Chunk, Request, read_chunks
 from rayscreen.runs.tables.table import ReadOptions
-from rayscreen.search.cells import safe_cell
+from rayscreen.system.files import replacing, safe_cell
 
 
 @dataclass(frozen=True)

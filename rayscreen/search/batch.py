@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 from sklearn import config_context
 
 from rayscreen.models.training import TrainContext
-from rayscreen.qp import clock
 from rayscreen.qp.problem import Start
 from rayscreen.search import racing
 from rayscreen.search.evaluation import FoldResult, loss_parts, score_fit, sum_up
 from rayscreen.search.records import Batch, BatchReport, Solutions, Task
+from rayscreen.system import clock
 
 if TYPE_CHECKING:
     from rayscreen.search.trial import TrialRunner

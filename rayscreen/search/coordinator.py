@@ -9,7 +9,6 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from rayscreen.qp import clock
 from rayscreen.search import racing
 from rayscreen.search.agenda import Agenda
 from rayscreen.search.evaluation import standing_of
@@ -27,6 +26,7 @@ from rayscreen.search.records import (
 )
 from rayscreen.search.samplers import Sampler
 from rayscreen.search.store import SolutionStore
+from rayscreen.system import clock
 
 _LEADERS = 5
 _MOST_LOSSES = 4

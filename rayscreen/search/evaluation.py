@@ -9,13 +9,13 @@ import numpy as np
 
 from rayscreen.errors import RayscreenError
 from rayscreen.models.training import Fit
-from rayscreen.qp import clock
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search import formulas, racing, wrappers
 from rayscreen.search.folds import Fold, scoring_rows, take
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Status, Task, TrialResult
 from rayscreen.search.scoring import Answers
+from rayscreen.system import clock
 
 
 @dataclass(slots=True)

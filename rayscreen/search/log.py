@@ -12,14 +12,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rayscreen.deploy.atomic import write_atomically
 from rayscreen.errors import RayscreenError
-from rayscreen.search.cells import safe_cell
 from rayscreen.search.functions import function_digests
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import TrialResult
 from rayscreen.search.space import Space
 from rayscreen.search.space.identity import describe_value
+from rayscreen.system.files import safe_cell, write_atomically
 
 HEADER, LOG, TABLE, LOCK = "search.json", "trials.jsonl", "trials.csv", ".lock"
 FORMAT = 1

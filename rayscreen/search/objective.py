@@ -12,7 +12,6 @@ from sklearn import get_config
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_consistent_length, indexable
 
-from rayscreen.deploy.threads import own_threads
 from rayscreen.errors import RayscreenError
 from rayscreen.models.training import TrainContext
 from rayscreen.qp.problem import Array
@@ -22,6 +21,7 @@ from rayscreen.search.racing import FEWEST_TEST_ROWS
 from rayscreen.search.records import Params
 from rayscreen.search.scoring import Scoring
 from rayscreen.search.setups import Resolver, Setup, restructure
+from rayscreen.system.threads import own_threads
 
 
 class Objective:

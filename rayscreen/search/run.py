@@ -13,7 +13,6 @@ from typing import Any
 
 from rayscreen.errors import RayscreenError
 from rayscreen.models.warmup import compile_solver
-from rayscreen.qp import clock
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.identity import identify
 from rayscreen.search.log import TrialLog, lock_folder
@@ -21,6 +20,7 @@ from rayscreen.search.objective import Objective
 from rayscreen.search.records import Progress, SearchOutcome, SearchSettings
 from rayscreen.search.samplers import Sampler, make_sampler
 from rayscreen.search.space import Space
+from rayscreen.system import clock
 
 # Imported on use, as Ray takes a second to import.
 ENGINES = {

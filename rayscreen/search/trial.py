@@ -7,7 +7,6 @@ import numpy as np
 import psutil
 from sklearn import config_context
 
-from rayscreen.deploy.threads import available_cores, blas_threads, thread_pool
 from rayscreen.models.training import TrainContext, Workspace
 from rayscreen.qp.buffers import DEFAULT_BUDGET
 from rayscreen.qp.problem import Array
@@ -17,6 +16,7 @@ from rayscreen.search.folds import Fold, FoldCache
 from rayscreen.search.objective import Objective
 from rayscreen.search.race import RaceRun
 from rayscreen.search.records import Batch, Params, Solutions
+from rayscreen.system.threads import available_cores, blas_threads, thread_pool
 
 
 def workspace_bytes(workers: int) -> int:

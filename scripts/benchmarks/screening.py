@@ -12,8 +12,8 @@ from sklearn.preprocessing import scale
 
 from benchmarks.common import MSE, Array, Row, agreement, load, ranges, timed
 from rayscreen import SVR, TWSVR, SearchCV
-from rayscreen.deploy.threads import blas_threads
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
+from rayscreen.system.threads import blas_threads
 
 
 class Stage(NamedTuple):

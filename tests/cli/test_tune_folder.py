@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from rayscreen.cli.main import main
-from rayscreen.qp import clock
 from rayscreen.runs.folder import read_summary
 from rayscreen.runs.location import settle_options
+from rayscreen.system import clock
 from tests.cli.commands import QUICK, Run, contents, refusal, space, tune, wave, write
 
 FORMAT_1 = Path(__file__).with_name("format1")

@@ -3,9 +3,9 @@ import pytest
 import scipy.sparse
 from scipy.spatial.distance import cdist
 
+from rayscreen.compiled.tiles import expand
 from rayscreen.deploy.kernel import Kernel
 from rayscreen.deploy.machine import Expansion
-from rayscreen.deploy.tiles import expand
 
 METRICS = {"rbf": "sqeuclidean", "laplacian": "cityblock"}
 

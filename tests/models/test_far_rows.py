@@ -12,10 +12,10 @@ from sklearn.model_selection import GridSearchCV
 
 import rayscreen
 from rayscreen import SVR, SearchCV
+from rayscreen.compiled.tiles import expand
 from rayscreen.deploy.kernel import Kernel, dense
 from rayscreen.deploy.machine import Expansion
 from rayscreen.deploy.region import nearest_distance
-from rayscreen.deploy.tiles import expand
 from rayscreen.models.registry import MODELS
 from rayscreen.models.training import TrainContext
 from rayscreen.runs.export.runtime import open_session

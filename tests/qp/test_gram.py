@@ -5,8 +5,8 @@ import pytest
 import scipy.sparse
 from sklearn.metrics.pairwise import pairwise_kernels
 
+from rayscreen.compiled.tiles import DOUBLE, QUICK, SINGLE
 from rayscreen.deploy.kernel import Kernel
-from rayscreen.deploy.tiles import DOUBLE, QUICK, SINGLE
 from rayscreen.qp.buffers import Buffers
 from rayscreen.qp.kernels import KernelGram, Sample, kernel_gram
 

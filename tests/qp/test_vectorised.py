@@ -5,7 +5,7 @@ import re
 import numba
 import numpy as np
 
-from rayscreen.deploy.tiles import add_rows
+from rayscreen.compiled.tiles import add_rows
 from rayscreen.qp.pairs import pair_steps
 
 

@@ -14,10 +14,10 @@ from threadpoolctl import threadpool_info
 
 from rayscreen import SVR, RayscreenError, SearchCV
 from rayscreen.models.registry import MODELS
-from rayscreen.qp import clock
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.objective import Objective
 from rayscreen.search.samplers import SAMPLERS
+from rayscreen.system import clock
 from tests.search.problems import FOLDS, GRID, objective, regression, search
 
 RANGES = {"C": loguniform(0.1, 100), "gamma": loguniform(0.01, 1)}

@@ -8,10 +8,10 @@ from sklearn.preprocessing import StandardScaler
 
 from rayscreen import SVC, SVR
 from rayscreen.search import formulas
-from rayscreen.search.cells import safe_cell
 from rayscreen.search.objective import Objective
 from rayscreen.search.scoring import Answers
 from rayscreen.search.trial import out_of_fold
+from rayscreen.system.files import safe_cell
 from tests.search.problems import classification, objective, regression, search
 
 

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rayscreen.deploy.atomic import write_atomically
 from rayscreen.deploy.predictor import Predictor
 from rayscreen.errors import RayscreenError
+from rayscreen.system.files import write_atomically
 
 if TYPE_CHECKING:
     from rayscreen.runs.export.check import Check

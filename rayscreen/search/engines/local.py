@@ -8,13 +8,13 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar, cast
 
-from rayscreen.deploy.threads import available_cores, blas_threads, thread_pool
 from rayscreen.search.batch import BatchRun
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.objective import Objective
 from rayscreen.search.race import RaceRun
 from rayscreen.search.records import SearchSettings
 from rayscreen.search.trial import TrialRunner, workspace_bytes
+from rayscreen.system.threads import available_cores, blas_threads, thread_pool
 
 _WAKE_SECONDS = 0.2  # a wait without end cannot be interrupted on every platform
 # What a race may hold unfinished, and so unlogged, before it starts no further batch.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import ray
 
 from rayscreen.errors import RayscreenError
-from rayscreen.qp import clock
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.engines.ray_tune.session import Announce, reserved_cores
+from rayscreen.system import clock
 
 _USUAL_SECONDS = 2.0  # Ray finds room that is free well within this.
 

@@ -105,6 +105,6 @@ def _start_worker(config: dict[str, Any]) -> Any:
     session = Path(context.get_temp_dir()) / context.get_session_name()
     folder = session / "rayscreen" / shipment.fingerprint
     shipment.install(folder)
-    with importlib.import_module("rayscreen.deploy.startup").lasting_objects():
+    with importlib.import_module("rayscreen.system.startup").lasting_objects():
         module = importlib.import_module("rayscreen.search.engines.ray_tune.worker")
         return module.Worker(config, objective, session, folder)

@@ -19,9 +19,9 @@ from typing import Any
 
 import psutil
 
-from rayscreen.deploy.threads import available_cores
 from rayscreen.errors import RayscreenError
 from rayscreen.search.engines.ray_tune import settings
+from rayscreen.system.threads import available_cores
 
 Announce = Callable[[str], None]
 

@@ -12,11 +12,11 @@ from typing import Any
 import ray
 from filelock import FileLock
 
-from rayscreen.deploy.threads import blas_threads
 from rayscreen.models.warmup import compile_solver
 from rayscreen.search.race import RaceRun
 from rayscreen.search.records import Batch, Params, Solutions, TrialResult
 from rayscreen.search.trial import TrialRunner
+from rayscreen.system.threads import blas_threads
 
 _STORE_SECONDS = 5.0  # Beyond this, solving from cold is quicker than waiting.
 

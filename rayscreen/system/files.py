@@ -1,4 +1,4 @@
-"""Writing a file so that a crash or a full disk leaves the old one, never half of the new."""
+"""Writing files safely: never half of a new one, and no cell that a spreadsheet would run."""
 
 import errno
 import os
@@ -9,10 +9,12 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 _DESCRIPTOR = re.compile(r"(?:/dev|/proc/(?P<process>\d+)(?:/task/\d+)?)/fd/(?P<number>\d+)")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 @contextmanager
@@ -72,3 +74,10 @@ def _replacing_file(path: Path) -> Iterator[BinaryIO]:
 def write_atomically(path: str | os.PathLike[str], *chunks: bytes | memoryview) -> None:
     with replacing(path) as file:
         file.writelines(chunks)
+
+
+def safe_cell(value: Any) -> Any:
+    """Put an apostrophe before text that would start a formula. All else passes unchanged."""
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return "'" + value
+    return value

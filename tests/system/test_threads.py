@@ -12,8 +12,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
 
 from rayscreen import SVR
-from rayscreen.deploy import threads
 from rayscreen.qp.kernels import Sample
+from rayscreen.system import threads
 
 
 def limits():

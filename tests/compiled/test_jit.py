@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rayscreen.deploy import jit
+from rayscreen.compiled import jit
 
 LOOP = f"""
 from {jit.__name__} import compiled

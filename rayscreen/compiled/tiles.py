@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayscreen.deploy import panels
-from rayscreen.deploy.jit import compiled
+from rayscreen.compiled import panels
+from rayscreen.compiled.jit import compiled
+from rayscreen.compiled.lanes import lane_count
 from rayscreen.deploy.kernel import (
     Array,
     Kernel,
@@ -16,8 +17,7 @@ from rayscreen.deploy.kernel import (
     dense,
     is_sparse,
 )
-from rayscreen.deploy.lanes import lane_count
-from rayscreen.deploy.threads import in_parts, own_threads, threads_for
+from rayscreen.system.threads import in_parts, own_threads, threads_for
 
 _TILE_ROWS = 256
 _TILE_ENTRIES = 1 << 18

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayscreen.deploy.jit import brief, compiled, leaf
+from rayscreen.compiled.jit import brief, compiled, leaf
+from rayscreen.compiled.lanes import add_to, half_power, load, put, store, total, zeros
 from rayscreen.deploy.kernel import Array
-from rayscreen.deploy.lanes import add_to, half_power, load, put, store, total, zeros
 
 GROUP = 4
 _STRIP = 32  # panels, which stay in the cache while the rows pass

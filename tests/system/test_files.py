@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from rayscreen.deploy.atomic import replacing, write_atomically
+from rayscreen.system.files import replacing, write_atomically
 
 
 def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -1,0 +1,1 @@
+"""What any layer needs of the operating system: files, threads and time."""
