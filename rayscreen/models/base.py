@@ -15,10 +15,11 @@ from rayscreen.deploy.machine import Machine
 from rayscreen.models.inputs import ACCEPTED, is_ready, training_set
 from rayscreen.models.parameters import check_parameter
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
-from rayscreen.qp.buffers import DEFAULT_BUDGET
-from rayscreen.qp.constants import Constants
+from rayscreen.qp.gram import DEFAULT_BUDGET
 from rayscreen.qp.problem import Options, Problem, Solution
-from rayscreen.qp.solve import TINY, polished, solve
+from rayscreen.qp.screening import Constants
+from rayscreen.qp.solve import polished, solve
+from rayscreen.qp.thresholds import TINY
 from rayscreen.system.threads import own_threads
 
 # The loosest tolerance, as a share of the target's spread. Beyond it a solve may accept its start,

@@ -9,12 +9,10 @@ from rayscreen.compiled.tiles import DOUBLE, QUICK, SINGLE, Precision, is_compil
 from rayscreen.deploy.kernel import Array, Kernel, is_sparse
 from rayscreen.deploy.machine import Expansion
 from rayscreen.models.training import TrainingSet
-from rayscreen.qp.buffers import Buffers
-from rayscreen.qp.factor import FactorGram
-from rayscreen.qp.gram import MatrixGram
-from rayscreen.qp.kernels import UNIT_DIAGONAL, Sample, kernel_gram
+from rayscreen.qp.gram import UNIT_DIAGONAL, Buffers, MatrixGram, Sample, kernel_gram
+from rayscreen.qp.linear import FactorGram
 from rayscreen.qp.problem import Gram, Solution
-from rayscreen.qp.solve import TINY
+from rayscreen.qp.thresholds import TINY
 
 _SINGLE_ROUNDING = 2.0**-24
 

@@ -9,11 +9,10 @@ import numpy as np
 from rayscreen.deploy.kernel import Array
 from rayscreen.models.training import Workspace
 from rayscreen.models.whitening import STORED_ROWS, Factor, Whitening, factorise_shifted, grams_of
-from rayscreen.qp.buffers import Buffers
-from rayscreen.qp.gram import StoredGram
+from rayscreen.qp.gram import Buffers, StoredGram
 from rayscreen.qp.lapack import invert, multiply
 from rayscreen.qp.problem import Gram, Solution
-from rayscreen.qp.systems import FEW_COLUMNS
+from rayscreen.qp.thresholds import FEW_COLUMNS
 
 # The largest bound on the error of a prediction at which Q may be formed by a subtraction.
 _INVERSE_NOISE = 1e-5

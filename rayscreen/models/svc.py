@@ -11,8 +11,7 @@ from rayscreen.deploy.machine import Machine
 from rayscreen.models.classifier import PairwiseClassifier, class_pairs
 from rayscreen.models.design import Design, expansion, precision_for
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, stacked
-from rayscreen.qp.buffers import Buffers
-from rayscreen.qp.kernels import Sample
+from rayscreen.qp.gram import Buffers, Sample
 from rayscreen.qp.problem import Problem, Solution
 
 

@@ -12,11 +12,10 @@ import scipy.sparse
 
 from rayscreen.deploy.kernel import Array, Points, is_sparse
 from rayscreen.deploy.machine import Machine
-from rayscreen.qp.buffers import DEFAULT_BUDGET, Buffers
-from rayscreen.qp.constants import Constants
-from rayscreen.qp.kernels import Sample
+from rayscreen.qp.gram import DEFAULT_BUDGET, Buffers, Sample
 from rayscreen.qp.problem import Solution, Start
-from rayscreen.qp.solve import TINY
+from rayscreen.qp.screening import Constants
+from rayscreen.qp.thresholds import TINY
 
 T = TypeVar("T")
 

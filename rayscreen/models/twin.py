@@ -13,7 +13,7 @@ from rayscreen.models.features import Features
 from rayscreen.models.hat import Hat, Hats
 from rayscreen.models.training import Fit, TrainContext, TrainingSet
 from rayscreen.models.twin_base import TwinEstimator, TwinFit
-from rayscreen.qp.buffers import Buffers
+from rayscreen.qp.gram import Buffers
 from rayscreen.qp.problem import Problem, Solution
 
 

@@ -13,7 +13,7 @@ from rayscreen.models.features import Features
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
 from rayscreen.models.twin_base import TwinEstimator, TwinFit
 from rayscreen.models.whitening import STORED_ROWS, Factor, Whitening, grams_of
-from rayscreen.qp.buffers import DEFAULT_BUDGET
+from rayscreen.qp.gram import DEFAULT_BUDGET
 from rayscreen.qp.problem import Gram, Problem, Solution
 
 

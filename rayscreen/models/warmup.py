@@ -18,14 +18,12 @@ from numba.core import event
 
 from rayscreen.compiled.tiles import DOUBLE, SINGLE, Tiles, add_rows
 from rayscreen.deploy.kernel import Kernel
-from rayscreen.qp.blocks import Block
-from rayscreen.qp.constants import Constants
-from rayscreen.qp.factor import compile_factored
 from rayscreen.qp.gram import StoredGram
-from rayscreen.qp.plans import Plan
+from rayscreen.qp.linear import compile_factored
 from rayscreen.qp.problem import Iterate, Options, Problem
-from rayscreen.qp.screening import Point, feature_norms, screen
+from rayscreen.qp.screening import Constants, Point, feature_norms, screen
 from rayscreen.qp.solve import solve
+from rayscreen.qp.working_set import Block, Plan
 from rayscreen.system.threads import available_cores
 
 _SIZE = 8

@@ -9,11 +9,12 @@ import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
 from rayscreen.deploy.kernel import Array
-from rayscreen.qp.factor import FactorGram
 from rayscreen.qp.gram import StoredGram
 from rayscreen.qp.lapack import cholesky, divide
+from rayscreen.qp.linear import FactorGram
+from rayscreen.qp.newton import ROUNDING
 from rayscreen.qp.problem import Gram, Solution
-from rayscreen.qp.systems import FEW_COLUMNS, ROUNDING
+from rayscreen.qp.thresholds import FEW_COLUMNS
 
 # How large the rounding error of HᵀH may be, as a share of δ, for its Cholesky factor and for its
 # truncated spectrum to give predictions to about 1e-5.

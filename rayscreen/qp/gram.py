@@ -1,16 +1,57 @@
-"""Q as a matrix, for the working-set solver."""
+"""Q as a matrix: stored if that pays, else computed from a kernel as it is needed."""
 
 import math
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from rayscreen.compiled.jit import brief, compiled
-from rayscreen.compiled.tiles import add_rows
+from rayscreen.compiled.lanes import LINE_BYTES
+from rayscreen.compiled.tiles import (
+    QUICK,
+    Precision,
+    Tiles,
+    add_rows,
+    entry_cost,
+    is_compiled,
+    origin,
+    place,
+)
+from rayscreen.deploy.kernel import Kernel, Points, is_sparse, squared_norms
 from rayscreen.errors import RayscreenError
-from rayscreen.qp.buffers import Buffers
 from rayscreen.qp.problem import Array
+from rayscreen.system.threads import in_parts
+
+DEFAULT_BUDGET = 1 << 30
+
+
+class Buffers:
+    """One thread's scratch space. `budget` is the most bytes to spend on stored kernel entries."""
+
+    def __init__(self, budget: int = DEFAULT_BUDGET) -> None:
+        self.budget = budget
+        self._held: dict[str, Array] = {}
+        self._touched: dict[str, int] = {}
+
+    def take(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+        """An uninitialised array that stays valid until `name` is taken again."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        held = self._held.get(name)
+        if held is None or len(held) < size:
+            # Pages that are never touched cost nothing, so leave room to grow.
+            held = np.empty(size + min(15 * size, 256 << 20) + LINE_BYTES, np.uint8)
+            # From a cache line's start, so that no load of lanes straddles two.
+            held = self._held[name] = held[-held.ctypes.data % LINE_BYTES :]
+        self._touched[name] = max(size, self._touched.get(name, 0))
+        return np.ndarray(shape, dtype, held)
+
+    def trim(self, name: str, nbytes: int) -> None:
+        """Let go of that memory if more than `nbytes` of it has been used."""
+        if self._touched.get(name, 0) > nbytes:
+            del self._held[name], self._touched[name]
+
 
 ROUNDING_UNIT = {np.dtype(kind): float(np.finfo(kind).eps) for kind in (np.float32, np.float64)}
 _MOST_SUMMED = 6.0  # times the squares of a fresh product
@@ -138,3 +179,217 @@ class StoredGram(MatrixGram):
 
     def _fill_block(self, rows: Array, out: Array) -> None:
         gather(self.matrix, rows, rows, out)
+
+
+# A matrix that fits in the processor's caches is computed whole, at once.
+_SMALL = 10 << 20
+# Beyond them, entries that take fewer nanoseconds a byte are not worth keeping for a second use.
+_CHEAP = 0.35
+
+UNIT_DIAGONAL = ("rbf", "laplacian", "tanimoto")
+
+
+class Sample:
+    """Training points, then held-out ones, with what every kernel matrix on them shares."""
+
+    def __init__(self, points: Points, size: int) -> None:
+        self.points, self.size = points, size
+        self._last_diagonal: tuple[Kernel | None, Array] = (None, np.empty(0))
+
+    @cached_property
+    def centre(self) -> Array | None:
+        return None if is_sparse(self.points) else self.points[: self.size].mean(axis=0)
+
+    @cached_property
+    def spread(self) -> float:
+        """The mean squared distance of the training points from their centre."""
+        if self.centre is None:
+            return 0.0
+        return float(squared_norms(self.points[: self.size] - self.centre).mean())
+
+    def origin(self, kernel: Kernel, dtype: Any) -> Array | None:
+        """The centre for `place`. `single_precision_loss` accounts for that of float32."""
+        return origin(kernel, self.points[: self.size]) if dtype == np.float64 else self.centre
+
+    def diagonal(self, kernel: Kernel) -> Array:
+        if kernel.name in UNIT_DIAGONAL:
+            return np.ones(self.size)
+        if kernel.name == "precomputed":
+            return self.points.diagonal()
+        known, diagonal = self._last_diagonal
+        if known == kernel:
+            return diagonal
+        parts = []
+        for start in range(0, self.size, 64):
+            rows = np.arange(start, min(start + 64, self.size))
+            parts.append(kernel.matrix(self.points[rows], self.points[rows]).diagonal())
+        diagonal = np.concatenate(parts)
+        self._last_diagonal = kernel, diagonal
+        return diagonal
+
+    def columns(self, kernel: Kernel, rows: Array) -> Points:
+        return rows if kernel.name == "precomputed" else self.points[rows]
+
+    def single_precision_loss(self, kernel: Kernel) -> float:
+        """By how much computing this kernel in float32 multiplies the error of rounding it."""
+        if kernel.name not in ("rbf", "laplacian"):
+            return 1.0
+        if kernel.name == "laplacian":
+            return max(1.0, kernel.gamma * math.sqrt(self.spread) / 4)
+        return max(1.0, math.sqrt(kernel.gamma * self.spread) / 4, self.points.shape[1] ** 0.5 / 6)
+
+    def roundoff(self, kernel: Kernel, precision: Precision) -> float:
+        loss = self.single_precision_loss(kernel) * (4 if precision == QUICK else 1)
+        return ROUNDING_UNIT[np.dtype(precision.dtype)] * loss
+
+
+class KernelGram(MatrixGram):
+    """K(training, training), with the held-out points as extra columns.
+
+    Rows are computed when needed. Costly ones are kept while `buffers` has room for them.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        sample: Sample,
+        precision: Precision,
+        buffers: Buffers,
+        threads: int = 1,
+    ) -> None:
+        size, columns = sample.size, sample.points.shape[0]
+        super().__init__(sample.diagonal(kernel), columns, precision.dtype, buffers)
+        self.kernel, self.sample, self.precision, self.threads = kernel, sample, precision, threads
+        self.roundoff = sample.roundoff(kernel, precision)
+        self.points = place(kernel, sample.points, sample.origin(kernel, self.dtype), self.dtype)
+        capacity = min(size, buffers.budget // (columns * self.dtype.itemsize))
+        # Keeping a small share of compiled rows gains less than larger working sets do.
+        if _is_cheap(kernel, sample, precision) or (
+            is_compiled(kernel, self.points) and 3 * capacity < size
+        ):
+            capacity = 0
+        shape = capacity, columns
+        self._stored = _take_rows(buffers, shape, self.dtype) if capacity else np.empty(shape)
+        self._slots, self._used = np.full(size, -1), 0
+        self._block = np.empty((0, 0), self.dtype)
+
+    def restrict(self, rows: Array) -> MatrixGram:
+        """The matrix of some of the rows. It borrows the buffers, so use it before this one."""
+        assert self.is_untouched
+        sample = Sample(self.sample.points[rows], len(rows))
+        return kernel_gram(self.kernel, sample, self.precision, self.buffers, self.threads)
+
+    @property
+    def is_untouched(self) -> bool:
+        return not (self._used or len(self.at_hand))
+
+    @property
+    def block_bytes(self) -> int:
+        return super().block_bytes if len(self._stored) else self.buffers.budget
+
+    def working_block(self, rows: Array) -> Array:
+        if rows is not self.at_hand:
+            # The last block is about to be overwritten or freed, and filling may be interrupted.
+            self.at_hand, self._block = rows[:0], np.empty((0, 0))
+            if not len(self._stored):
+                self.buffers.trim("rows", _SMALL)
+            self._block = super().working_block(rows)
+            self.at_hand = rows
+        return self._block
+
+    @cached_property
+    def _whole(self) -> Tiles:
+        return self._tiles(self.points)
+
+    def _tiles(self, points: Points) -> Tiles:
+        return Tiles(self.kernel, points, self.precision, self.threads)
+
+    def _store(self, rows: Array) -> Array:
+        """Compute and keep those of `rows` that fit; return each row's slot, or −1."""
+        room = len(self._stored) - self._used
+        slots = self._slots[rows]
+        if room and len(missing := rows[slots < 0][:room]):
+            end = self._used + len(missing)
+            self._whole.fill(self.points[missing], self._stored[self._used : end])
+            self._slots[missing], self._used = np.arange(self._used, end), end
+            slots = self._slots[rows]
+        return slots
+
+    def _add(self, rows: Array, weights: Array, out: Array) -> None:
+        if len(self._stored):
+            slots = self._store(rows)
+            kept = slots >= 0
+            add_rows(self._stored, slots[kept], weights[kept], out)
+            rows, weights = rows[~kept], weights[~kept]
+        if not len(rows):
+            return
+        if self._whole.plain or len(rows) < 32:
+            self._whole.accumulate(self.points[rows], weights[:, None], out[None])
+            return
+        places = np.full(len(out), -1)
+        places[self.at_hand] = np.arange(len(self.at_hand))
+        if places[rows].min() >= 0:
+            self._add_from_block(rows, weights, places, out)
+        else:
+            self._add_by_symmetry(rows, weights, out)
+
+    def _add_from_block(self, rows: Array, weights: Array, places: Array, out: Array) -> None:
+        """Besides saving work, the block's own entries round as they did in the inner solver."""
+        inside, others = np.zeros(len(self.at_hand)), (places < 0).nonzero()[0]
+        add_rows(self._block, places[rows], weights, inside)
+        out[self.at_hand] += inside
+        outside = np.zeros((1, len(others)))
+        tiles = self._tiles(self.points.take(others, axis=0))
+        tiles.accumulate(self.points.take(rows, axis=0), weights[:, None], outside)
+        out[others] += outside[0]
+
+    def _add_by_symmetry(self, rows: Array, weights: Array, out: Array) -> None:
+        others = np.ones(len(out), np.bool_)
+        others[rows] = False
+        order, sums = np.concatenate([rows, others.nonzero()[0]]), np.zeros(len(out))
+        self._tiles(self.points.take(order, axis=0)).accumulate_own(weights, sums)
+        out[order] += sums
+
+    def _fill_block(self, rows: Array, out: Array) -> None:
+        if len(self._stored) and (slots := self._store(rows)).min() >= 0:
+            in_parts(
+                lambda i, j: gather(self._stored, slots[i:j], rows, out[i:j]),
+                len(rows),
+                len(rows),
+                self.threads,
+            )
+        else:
+            self._tiles(self.points[rows]).fill_own(out)
+
+
+def _take_rows(buffers: Buffers, shape: tuple[int, int], dtype: Any) -> Array:
+    """Rows share the budget with smaller blocks than an earlier matrix may have had."""
+    buffers.trim("block", buffers.budget // 3)
+    buffers.trim("factor", buffers.budget // 5)
+    return buffers.take("rows", shape, dtype)
+
+
+def _is_cheap(kernel: Kernel, sample: Sample, precision: Precision) -> bool:
+    cost = entry_cost(kernel, sample.points, precision)
+    return cost < _CHEAP * np.dtype(precision.dtype).itemsize
+
+
+def kernel_gram(
+    kernel: Kernel, sample: Sample, precision: Precision, buffers: Buffers, threads: int = 1
+) -> MatrixGram:
+    """The kernel matrix of `sample`, kept in the way that suits its size."""
+    shape, dtype = (sample.size, sample.points.shape[0]), np.dtype(precision.dtype)
+    if kernel.name == "precomputed":
+        matrix, size = _take_rows(buffers, shape, dtype), sample.size
+        matrix[:, :size], matrix[:, size:] = sample.points[:size], sample.points[size:].T
+        return StoredGram(matrix, buffers)
+    # Nearly every row of a costly kernel gets used, and symmetry halves the cost of them all.
+    is_cheap = _is_cheap(kernel, sample, precision)
+    if math.prod(shape) * dtype.itemsize > (_SMALL if is_cheap else max(_SMALL, buffers.budget)):
+        return KernelGram(kernel, sample, precision, buffers, threads)
+    points = place(kernel, sample.points, sample.origin(kernel, dtype), dtype)
+    matrix = _take_rows(buffers, shape, dtype)
+    Tiles(kernel, points, precision, threads).fill_own(matrix)
+    gram = StoredGram(matrix, buffers)
+    gram.roundoff = sample.roundoff(kernel, precision)
+    return gram

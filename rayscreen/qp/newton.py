@@ -4,12 +4,92 @@ A round adds ‖a − a₀‖²/2σ to (1), which makes its primal (8) smooth an
 and b. Newton steps minimise that, then a₀ moves to the result and σ grows.
 """
 
+import math
+from typing import Any
+
 import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+from scipy.sparse.linalg import LinearOperator, cg
 
 from rayscreen.compiled.jit import compiled, part
-from rayscreen.qp.problem import Array
-from rayscreen.qp.progress import Progress
-from rayscreen.qp.systems import FEW_COLUMNS, newton_step
+from rayscreen.deploy.kernel import is_sparse
+from rayscreen.qp.optimality import check, is_free, make_feasible
+from rayscreen.qp.problem import Array, Options, Problem
+from rayscreen.qp.thresholds import FEW_COLUMNS
+
+
+def primal_weights(Z: Any, problem: Problem, a: Array, tol: float) -> Array:
+    """w = Zᵀa, with the digits that the sum loses recovered from (2).
+
+    With a large C or large features the terms of the sum cancel, and its rounding error can be
+    far above `tol`. Among the w that lie within that error, this takes the one that brings the
+    free samples nearest to the tube's edge.
+    """
+    w, diagonal = a @ Z, problem.gram.diagonal
+    if ROUNDING * (np.abs(a) @ np.sqrt(diagonal)) * math.sqrt(diagonal.max()) < tol / 8:
+        return w
+    free = np.flatnonzero(is_free.py_func(a, problem.lo, problem.hi, problem.epsilon))
+    if len(free) == 0:
+        return w
+    error = 4 * ROUNDING * (np.abs(a) @ abs(Z))
+    rows = Z[free]
+    scaled = rows.multiply(error).tocsr() if is_sparse(Z) else rows * error
+    shares, sigma = np.zeros(len(w)), (100 / tol) ** 2
+    for _ in range(2):
+        misfit = problem.p[free] - problem.epsilon * np.sign(a[free]) - rows @ (w + shares * error)
+        if problem.equality:
+            misfit -= misfit.mean()
+        gradient = shares - sigma * (misfit @ scaled)
+        shares += newton_step(scaled.copy(), sigma, gradient, 0.0 if problem.equality else None)[0]
+    return w + shares.clip(-1, 1) * error
+
+
+class Progress:
+    """Judges points by (2) on freshly computed residuals, and counts the work done."""
+
+    def __init__(self, Z: Any, problem: Problem, a: Array, options: Options) -> None:
+        self.Z = Z
+        self.problem = problem
+        self.options = options
+        self._total = float(a.sum())
+        self.iterations = 0
+        self.best = a
+        self.violation, self.b = self._measure(a)
+
+    @property
+    def iterations_left(self) -> float:
+        limit = self.options.max_iter
+        return limit - self.iterations if limit >= 0 else math.inf
+
+    @property
+    def finished(self) -> bool:
+        return (
+            not self.options.tol < self.violation < math.inf
+            or self.iterations_left <= 0
+            or self.options.expired()
+        )
+
+    def missing(self, a: Array) -> float:
+        """What Σa lacks of its value at the start, unless that is only rounding."""
+        missing = float(self._total - a.sum())
+        return missing if abs(missing) > 4 * ROUNDING * np.abs(a).sum() else 0.0
+
+    def offer(self, a: Array) -> float:
+        """Keep a feasible copy of `a` if it is the best so far, and return its violation."""
+        a, problem = a.copy(), self.problem
+        make_feasible(a, problem.lo, problem.hi, problem.equality, self._total)
+        violation, b = self._measure(a)
+        if violation < self.violation:
+            self.best, self.violation, self.b = a, violation, b
+        return violation
+
+    def _measure(self, a: Array) -> tuple[float, float]:
+        """By how much `a` misses (2), and the b that suits it best."""
+        w = primal_weights(self.Z, self.problem, a, self.options.tol)
+        state = check(self.problem, a, self.problem.p - self.Z @ w)
+        return state.violation, state.b
+
 
 GROWTH = 6.0
 MAX_ROUNDS = 200
@@ -136,3 +216,69 @@ def _line_search(
         if not below < step < min(above, 1e3 * max(below, 1.0)):
             step = min((below + above) / 2, 1e3 * max(below, 1.0))
     return below
+
+
+ROUNDING = float(np.finfo(np.float64).eps)
+LARGEST_SYSTEM = 2000  # above it, conjugate gradients replace the Cholesky factor
+
+
+def newton_step(
+    free: Any, sigma: float, gradient: Array, missing: float | None
+) -> tuple[Array, float]:
+    """The Newton step (9) in w and b, given a copy of the free rows, which it may overwrite.
+
+    `missing` is what Σa lacks, or None without the equality.
+    """
+    count = free.shape[0]
+    if count == 0:
+        # Nothing holds b, so it moves alone until a variable is freed.
+        return (0 * gradient, -missing / sigma) if missing else (-gradient, 0.0)
+    if missing is None:
+        return -_solve(free, np.zeros_like(gradient), sigma, gradient), 0.0
+    mean = np.ones(count) @ free / count
+    dw = -_solve(free, mean, sigma, gradient - missing * mean)
+    return dw, -missing / (sigma * count) - mean @ dw
+
+
+def _solve(rows: Any, mean: Array, sigma: float, right: Array) -> Array:
+    """Solve (I + σFᵀF)x = right for F = rows − mean, through the smaller of FᵀF and FFᵀ."""
+    count, columns = rows.shape
+    if min(count, columns) > LARGEST_SYSTEM:
+        return _solve_iteratively(rows, mean, sigma, right)
+    if count >= columns or columns <= FEW_COLUMNS:
+        if sparse.issparse(rows):
+            product = (rows.T @ rows).toarray() - count * np.outer(mean, mean)
+        else:
+            rows -= mean
+            product = rows.T @ rows
+        return _solve_shifted(product, 1 / sigma, right / sigma)
+    if sparse.issparse(rows):
+        along = rows @ mean - mean @ mean / 2
+        product = (rows @ rows.T).toarray() - along - along[:, None]
+    else:
+        rows, mean = rows - mean, np.zeros(columns)
+        product = rows @ rows.T
+    dual = _solve_shifted(product, 1 / sigma, rows @ right - mean @ right)
+    return right - dual @ rows + dual.sum() * mean
+
+
+def _solve_shifted(matrix: Array, shift: float, right: Array) -> Array:
+    """Solve (matrix + shift·I)x = right, with a larger shift if rounding hides this one."""
+    diagonal = np.abs(matrix.diagonal())
+    for jitter in (4 * ROUNDING, 1e-12, 1e-8, 1.0):
+        np.fill_diagonal(matrix, diagonal * (1 + jitter) + shift)
+        _, solution, failed = lapack.dposv(matrix.T, right)
+        if not failed:
+            return solution
+    return right / matrix.diagonal()
+
+
+def _solve_iteratively(rows: Any, mean: Array, sigma: float, right: Array) -> Array:
+    transposed = rows.T
+
+    def product(x: Array) -> Array:
+        image = rows @ x - mean @ x
+        return x + sigma * (transposed @ image - image.sum() * mean)
+
+    system = LinearOperator((len(right), len(right)), product, dtype=np.float64)
+    return cg(system, right, rtol=1e-6, maxiter=500)[0]

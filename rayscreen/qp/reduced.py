@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from rayscreen.errors import RayscreenError
-from rayscreen.qp.descent import descend
-from rayscreen.qp.factor import FactorGram, solve_factored
 from rayscreen.qp.gram import StoredGram
+from rayscreen.qp.linear import FactorGram, solve_factored
 from rayscreen.qp.optimality import Census, census, make_feasible, working_set
 from rayscreen.qp.problem import Array, Gram, Iterate, Options, Problem
+from rayscreen.qp.smo import descend
 
 _MOST_CVXOPT_ROWS = 8192
 

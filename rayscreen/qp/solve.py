@@ -7,16 +7,14 @@ from typing import Protocol
 import numpy as np
 
 from rayscreen.compiled.jit import brief
-from rayscreen.qp.blocks import BlockMethod
-from rayscreen.qp.factor import FactorGram
-from rayscreen.qp.gram import MatrixGram
-from rayscreen.qp.kernels import KernelGram
+from rayscreen.qp.gram import KernelGram, MatrixGram
+from rayscreen.qp.linear import FactorGram
 from rayscreen.qp.optimality import check, make_feasible
 from rayscreen.qp.problem import Array, Gram, Iterate, Options, Problem, Solution, Start
 from rayscreen.qp.reduced import CvxoptMethod, FactorMethod
 from rayscreen.qp.screening import Point, feature_norms, is_promising, screen
+from rayscreen.qp.working_set import BlockMethod
 
-TINY = 64
 _PART = 4
 
 

@@ -8,7 +8,7 @@ import psutil
 from sklearn import config_context
 
 from rayscreen.models.training import TrainContext, Workspace
-from rayscreen.qp.buffers import DEFAULT_BUDGET
+from rayscreen.qp.gram import DEFAULT_BUDGET
 from rayscreen.qp.problem import Array
 from rayscreen.search.batch import BatchRun
 from rayscreen.search.evaluation import held_out

@@ -7,8 +7,7 @@ from sklearn.metrics.pairwise import pairwise_kernels
 
 from rayscreen.compiled.tiles import DOUBLE, QUICK, SINGLE
 from rayscreen.deploy.kernel import Kernel
-from rayscreen.qp.buffers import Buffers
-from rayscreen.qp.kernels import KernelGram, Sample, kernel_gram
+from rayscreen.qp.gram import Buffers, KernelGram, Sample, kernel_gram
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rayscreen.qp.constants import Constants
 from rayscreen.qp.optimality import make_feasible
 from rayscreen.qp.problem import Options
-from rayscreen.qp.screening import Point, constant_solutions, feature_norms, screen
+from rayscreen.qp.screening import Constants, Point, constant_solutions, feature_norms, screen
 from rayscreen.qp.solve import solve
 from tests.qp.oracle import instance, points, primal
 

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from rayscreen.compiled.tiles import add_rows
-from rayscreen.qp.pairs import pair_steps
+from rayscreen.qp.smo import pair_steps
 
 
 def code_of(loop, *arguments):

@@ -12,7 +12,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
 
 from rayscreen import SVR
-from rayscreen.qp.kernels import Sample
+from rayscreen.qp.gram import Sample
 from rayscreen.system import threads
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from rayscreen.qp import systems
-from rayscreen.qp.factor import FactorGram, solve_factored
+from rayscreen.qp import newton
+from rayscreen.qp.linear import FactorGram, solve_factored
 from rayscreen.qp.problem import Options, Problem
 
 EPSILON = 0.1
@@ -131,10 +131,10 @@ def test_an_unreachable_tolerance_ends_at_the_best_point():
 
 def test_conjugate_gradients_solve_a_large_newton_system():
     rng = np.random.default_rng(3)
-    size = systems.LARGEST_SYSTEM + 1
+    size = newton.LARGEST_SYSTEM + 1
     free = sparse.random_array((size, size + 9), density=0.002, rng=rng, format="csr")
     gradient, missing, sigma = rng.normal(size=size + 9), 0.7, 5.0
-    dw, db = systems.newton_step(free, sigma, gradient, missing)
+    dw, db = newton.newton_step(free, sigma, gradient, missing)
     change = sigma * (free @ dw + db)
     np.testing.assert_allclose(dw + change @ free, -gradient, atol=1e-4)
     assert change.sum() == pytest.approx(-missing)

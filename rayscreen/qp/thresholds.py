@@ -1,0 +1,4 @@
+"""The solvers' tuned numbers."""
+
+TINY = 64
+FEW_COLUMNS = 48
