@@ -65,14 +65,14 @@ def add_rows(matrix: Array, rows: Array, weights: Array, out: Array) -> None:
 
 def is_compiled(kernel: Kernel, points: Points) -> bool:
     """Whether entries come from the compiled loops, and not from NumPy."""
-    return kernel.name in ("rbf", "laplacian") and not is_sparse(points)
+    return kernel.type.compiled and not is_sparse(points)
 
 
 def entry_cost(kernel: Kernel, points: Points, precision: Precision) -> float:
     """Roughly the nanoseconds that an entry takes. Fetching one from memory takes a quarter."""
     if not is_compiled(kernel, points):
         return math.inf
-    by_dots = precision.reach and kernel.name == "rbf"
+    by_dots = precision.reach and kernel.type.squared
     single = 0.3 + points.shape[1] * (0.022 if by_dots else 0.044)
     return single if precision.dtype == np.float32 else 2.4 * single
 
@@ -85,7 +85,7 @@ class Tiles:
         self.points = points
         self.plain = None if is_compiled(kernel, points) else KernelColumns(kernel, points)
         if self.plain is None:
-            squared = kernel.name == "rbf"
+            squared = kernel.type.squared
             factor = _factor(kernel) if precision.dtype == np.float64 else 1.0
             self._metric = panels.Metric(squared, precision.reach if squared else 0.0, factor)
             self._panels = panels.pack(points, lane_count(precision.dtype))
@@ -160,12 +160,12 @@ class Tiles:
 
 def _factor(kernel: Kernel) -> float:
     """What turns a compiled kernel into 2^−(factor × distance)."""
-    return (2 if kernel.name == "rbf" else 1) * kernel.gamma / math.log(2)
+    return (2 if kernel.type.squared else 1) * kernel.gamma / math.log(2)
 
 
 def origin(kernel: Kernel, points: Points) -> Array | None:
     """The centre for `place` in float64. None where moving the points would only round them."""
-    return common_centre(kernel, points) if kernel.name == "rbf" and not is_sparse(points) else None
+    return common_centre(kernel, points) if kernel.type.squared and not is_sparse(points) else None
 
 
 def place(kernel: Kernel, points: Points, centre: Array | None, dtype: Any) -> Points:
@@ -179,7 +179,7 @@ def place(kernel: Kernel, points: Points, centre: Array | None, dtype: Any) -> P
     centred = np.subtract(points, 0.0 if centre is None else centre, dtype=np.float64, order="C")
     if dtype == np.float64:
         return centred
-    scale = math.sqrt(_factor(kernel)) if kernel.name == "rbf" else _factor(kernel)
+    scale = math.sqrt(_factor(kernel)) if kernel.type.squared else _factor(kernel)
     with np.errstate(over="ignore"):  # an infinitely far point is as good as a very far one
         return np.multiply(centred, scale, out=np.empty(points.shape, dtype), casting="same_kind")
 

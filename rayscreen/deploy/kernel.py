@@ -1,8 +1,8 @@
-"""The kernel functions, in plain NumPy. `tiles` has compiled forms for large jobs."""
+"""The table of kernels, and their values in NumPy. `tiles` has compiled forms for large jobs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,6 @@ from rayscreen.errors import RayscreenError
 Array = NDArray[Any]
 Points = Any  # rows of a dense array or of a SciPy CSR matrix
 
-KERNEL_NAMES = ("linear", "poly", "rbf", "laplacian", "tanimoto", "precomputed")
-
 # A distance taken from dot products is off by about 1e-16 of its points' squared lengths. Up to
 # this γ‖x‖², that changes a kernel entry by less than 1e-10.
 _REACH = 1e5
@@ -22,14 +20,81 @@ _PAIR_CELLS = 1 << 18
 
 
 @dataclass(frozen=True)
+class KernelType:
+    """What the rest of the package may know about a kernel. The defaults describe a callable."""
+
+    parameters: tuple[str, ...] = ()  # those of gamma, degree and coef0 that it uses
+    # Either it is `of_distance(distances, gamma)`, or `of_dots(dots, kernel, A, columns)`.
+    # Both overwrite their first argument, as a fresh array costs more than the arithmetic.
+    distance: Literal["sqeuclidean", "manhattan"] | None = None
+    of_distance: Callable[[Array, float], Array] | None = None
+    of_dots: Callable[[Array, "Kernel", Points, "KernelColumns"], Array] | None = None
+    unit_diagonal: bool = False  # K(x, x) = 1
+    compiled: bool = False  # `tiles` has loops for it on dense points
+    raw_features: bool = False  # scaling its columns would change their meaning
+    in_sklearn: bool = False  # `pairwise_kernels` knows it by this name
+
+    @property
+    def squared(self) -> bool:
+        """Whether it is a function of the squared Euclidean distance, which dot products give."""
+        return self.distance == "sqeuclidean"
+
+
+def _exponential(distances: Array, gamma: float) -> Array:
+    distances *= -gamma
+    return np.exp(distances, out=distances)
+
+
+def _polynomial(dots: Array, kernel: "Kernel", A: Points, columns: "KernelColumns") -> Array:
+    dots *= kernel.gamma
+    dots += kernel.coef0
+    with np.errstate(over="ignore"):
+        return _power(dots, kernel.degree)
+
+
+def _tanimoto(dots: Array, kernel: "Kernel", A: Points, columns: "KernelColumns") -> Array:
+    own = squared_norms(A)[:, None]
+    # Two rows of zeros are alike, so 0/0 is to be 1.
+    dots[np.ix_(own[:, 0] == 0, columns.norms == 0)] = 1
+    union = np.where(own == 0, 2.0, own) - dots
+    union += columns.norms
+    return np.divide(dots, union, out=dots)
+
+
+_RADIAL: dict[str, Any] = {"parameters": ("gamma",), "unit_diagonal": True, "compiled": True}
+
+# Other code asks for a name only with "linear" and "precomputed", which keep no support vectors.
+KERNELS = {
+    "linear": KernelType(of_dots=lambda dots, *_: dots),
+    "poly": KernelType(("gamma", "degree", "coef0"), of_dots=_polynomial, in_sklearn=True),
+    "rbf": KernelType(**_RADIAL, distance="sqeuclidean", of_distance=_exponential, in_sklearn=True),
+    "laplacian": KernelType(
+        **_RADIAL, distance="manhattan", of_distance=_exponential, in_sklearn=True
+    ),
+    "tanimoto": KernelType(of_dots=_tanimoto, unit_diagonal=True, raw_features=True),
+    "precomputed": KernelType(raw_features=True),
+}
+_CALLABLE = KernelType()
+
+
+def kernel_type(kernel: object) -> KernelType:
+    """The row for any value of an estimator's `kernel`."""
+    return KERNELS.get(kernel, _CALLABLE) if isinstance(kernel, str) else _CALLABLE
+
+
+@dataclass(frozen=True)
 class Kernel:
-    """One of `KERNEL_NAMES` with its parameters, or "callable" with a `function(A, B)`."""
+    """One of `KERNELS` with its parameters, or "callable" with a `function(A, B)`."""
 
     name: str
     gamma: float = 1.0
     degree: int = 3
     coef0: float = 0.0
     function: Callable[[Points, Points], Any] | None = None
+
+    @property
+    def type(self) -> KernelType:
+        return KERNELS.get(self.name, _CALLABLE)
 
     def matrix(self, A: Points, B: Points) -> Array:
         """K(A, B) in float64. For "precomputed", `B` is a vector of columns of `A`."""
@@ -70,13 +135,13 @@ def common_centre(kernel: Kernel, points: Array) -> Array | None:
 
 def _usual_point(kernel: Kernel, points: Points) -> Array | None:
     """An origin near most points, so that few distances need correcting. None if it is no help."""
-    if kernel.name not in ("rbf", "laplacian") or not points.shape[0]:
+    if kernel.type.distance is None or not points.shape[0]:
         return None
     if not is_sparse(points):
-        return middle(points) if kernel.name == "rbf" else None
+        return middle(points) if kernel.type.squared else None
     # A bound that costs next to nothing, as the solver asks for each block.
     largest = float(np.abs(points.data).max(initial=0))
-    term = largest * largest if kernel.name == "rbf" else largest
+    term = largest * largest if kernel.type.squared else largest
     if kernel.gamma * term * np.diff(points.indptr).max() <= _REACH:
         return None
     # Only columns that are mostly filled, such as a year, can move without filling the matrix.
@@ -93,36 +158,29 @@ class KernelColumns:
         self.kernel, self.points = kernel, points
         self.centre = _usual_point(kernel, points)
         self.shifted = self._shift(points)
-        if kernel.name in ("rbf", "tanimoto"):
-            self.norms = squared_norms(self.shifted)
+        self._norms: Array | None = None
+
+    @property
+    def norms(self) -> Array:
+        # Before Python 3.12, a `cached_property` would make all threads share one lock.
+        if self._norms is None:
+            self._norms = squared_norms(self.shifted)
+        return self._norms
 
     def rows(self, A: Points) -> Array:
         """K(A, points), shape (len(A), len(points))."""
-        kernel = self.kernel
+        kernel, kind = self.kernel, self.kernel.type
         if kernel.name == "precomputed":
             return dense(A[:, self.points])
         if kernel.function is not None:
             return self._called(kernel.function, A)
-        if kernel.name in ("rbf", "laplacian"):
+        if kind.of_distance is not None:
             with np.errstate(over="ignore", invalid="ignore"):
-                distances = self._squared(A) if kernel.name == "rbf" else self._manhattan(A)
-                distances *= -kernel.gamma
-            return np.exp(distances, out=distances)
-        # In place from here on: a fresh array costs more than the arithmetic.
+                distances = self._squared(A) if kind.squared else self._manhattan(A)
+                return kind.of_distance(distances, kernel.gamma)
+        assert kind.of_dots is not None
         dots = dense(A @ self.points.T).astype(np.float64, copy=False)
-        if kernel.name == "linear":
-            return dots
-        if kernel.name == "poly":
-            dots *= kernel.gamma
-            dots += kernel.coef0
-            with np.errstate(over="ignore"):
-                return _power(dots, kernel.degree)
-        own = squared_norms(A)[:, None]
-        # Two rows of zeros are alike, so 0/0 is to be 1.
-        dots[np.ix_(own[:, 0] == 0, self.norms == 0)] = 1
-        union = np.where(own == 0, 2.0, own) - dots
-        union += self.norms
-        return np.divide(dots, union, out=dots)
+        return kind.of_dots(dots, kernel, A, self)
 
     def _shift(self, A: Points) -> Points:
         if self.centre is None:

@@ -37,7 +37,7 @@ class Expansion:
         if n_rows * n_vectors == 0:
             return np.tile(self.intercepts, (n_rows, 1))
         worth = _WORTH_CALLING if "rayscreen.compiled.tiles" in sys.modules else _WORTH_LOADING
-        if n_rows >= 32 and n_rows * n_vectors > worth and self.kernel.name in ("rbf", "laplacian"):
+        if n_rows >= 32 and n_rows * n_vectors > worth and self.kernel.type.compiled:
             from rayscreen.compiled.tiles import expand
 
             return expand(self.kernel, self.vectors, self.weights, X) + self.intercepts

@@ -14,7 +14,7 @@ from rayscreen.deploy.columns import PERIODS, Column, DateColumn, NumberColumn, 
 from rayscreen.deploy.container import read_container, write_container
 from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.encoding import Encoding
-from rayscreen.deploy.kernel import KERNEL_NAMES, Kernel, is_sparse
+from rayscreen.deploy.kernel import KERNELS, Kernel, is_sparse
 from rayscreen.deploy.machine import Expansion, Machine
 from rayscreen.deploy.predictor import Predictor
 from rayscreen.deploy.region import Region
@@ -157,7 +157,7 @@ def _machine(model: Any, arrays: Arrays, width: int) -> Machine:
 
 def _kernel(entry: Any) -> Kernel:
     name, degree = entry["name"], _typed(entry, "degree", int)
-    _require(name in KERNEL_NAMES and 0 <= degree < 2**31, "the kernel is unknown")
+    _require(name in tuple(KERNELS) and 0 <= degree < 2**31, "the kernel is unknown")
     return Kernel(name, _number(entry, "gamma", least=0), degree, _number(entry, "coef0"))
 
 

@@ -10,10 +10,10 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from rayscreen.deploy.kernel import Array, Kernel, Points
+from rayscreen.deploy.kernel import Array, Kernel, Points, kernel_type
 from rayscreen.deploy.machine import Machine
 from rayscreen.models.inputs import ACCEPTED, is_ready, training_set
-from rayscreen.models.parameters import check_parameter
+from rayscreen.models.parameters import PARAMETERS, check_parameter
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
 from rayscreen.qp.gram import DEFAULT_BUDGET
 from rayscreen.qp.problem import Options, Problem, Solution
@@ -103,9 +103,7 @@ class ScreenedEstimator(BaseEstimator, ABC):
         """Equal for two estimators that can share a kernel matrix or a factorisation."""
         if callable(self.kernel):
             return id(self.kernel)  # a kernel object need not be hashable
-        if self.kernel == "poly":
-            return self.kernel, self.gamma, self.degree, self.coef0
-        return (self.kernel, self.gamma) if self.kernel in ("rbf", "laplacian") else (self.kernel,)
+        return self.kernel, *(getattr(self, name) for name in kernel_type(self.kernel).parameters)
 
     def memory_needed(self, n_rows: int, n_features: int) -> int:
         """An upper estimate of the bytes that one `train` call uses."""
@@ -118,15 +116,12 @@ class ScreenedEstimator(BaseEstimator, ABC):
         """The kernel with a number for gamma, and none of the parameters that it ignores."""
         if callable(self.kernel):
             return Kernel("callable", function=self.kernel)
-        if self.kernel not in ("poly", "rbf", "laplacian"):
-            return Kernel(self.kernel)
-        if self.gamma == "scale":
-            gamma = 1 / (data.n_features * data.variance) if data.variance else 1.0
-        else:
-            gamma = 1 / data.n_features if self.gamma == "auto" else float(self.gamma)
-        if self.kernel == "poly":
-            return Kernel("poly", gamma, int(self.degree), float(self.coef0))
-        return Kernel(self.kernel, gamma)
+        used = {name: getattr(self, name) for name in kernel_type(self.kernel).parameters}
+        if used.get("gamma") == "scale":
+            used["gamma"] = 1 / (data.n_features * data.variance) if data.variance else 1.0
+        elif used.get("gamma") == "auto":
+            used["gamma"] = 1 / data.n_features
+        return Kernel(self.kernel, **{name: PARAMETERS[name].type(used[name]) for name in used})
 
     def _tolerance(self, spread: float) -> float:
         """`spread` is the target's. It is 1 for class labels, and for the twin regressors' own."""

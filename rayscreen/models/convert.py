@@ -14,12 +14,6 @@ from rayscreen.deploy.kernel import dense, is_within_reach
 from rayscreen.deploy.machine import Expansion
 from rayscreen.errors import RayscreenError
 
-_KERNEL_PARAMETERS = {
-    "rbf": ("gamma",),
-    "laplacian": ("gamma",),
-    "poly": ("gamma", "degree", "coef0"),
-}
-
 
 def to_sklearn(fitted: Any) -> Pipeline:
     """A pipeline with the same predictions, which unpickles without rayscreen.
@@ -57,7 +51,7 @@ def to_sklearn(fitted: Any) -> Pipeline:
 
 def _kernel_arguments(expansion: Expansion) -> dict[str, Any]:
     kernel, vectors = expansion.kernel, expansion.vectors
-    if vectors is None or kernel.name not in _KERNEL_PARAMETERS:
+    if vectors is None or not kernel.type.in_sklearn:
         raise RayscreenError(f"a {kernel.name} kernel cannot be built from scikit-learn's parts")
-    parameters = {name: getattr(kernel, name) for name in _KERNEL_PARAMETERS[kernel.name]}
+    parameters = {name: getattr(kernel, name) for name in kernel.type.parameters}
     return {"Y": vectors.copy(), "metric": kernel.name, **parameters}

@@ -9,7 +9,7 @@ from rayscreen.compiled.tiles import DOUBLE, QUICK, SINGLE, Precision, is_compil
 from rayscreen.deploy.kernel import Array, Kernel, is_sparse
 from rayscreen.deploy.machine import Expansion
 from rayscreen.models.training import TrainingSet
-from rayscreen.qp.gram import UNIT_DIAGONAL, Buffers, MatrixGram, Sample, kernel_gram
+from rayscreen.qp.gram import Buffers, MatrixGram, Sample, kernel_gram
 from rayscreen.qp.linear import FactorGram
 from rayscreen.qp.problem import Gram, Solution
 from rayscreen.qp.thresholds import TINY
@@ -21,7 +21,7 @@ def precision_for(kernel: Kernel, sample: Sample, bound: Array, tol: float) -> P
     """float32, in which LIBSVM too keeps its kernel, unless its rounding would show at `tol`."""
     if kernel.name == "linear" or sample.size <= TINY:
         return DOUBLE
-    entry = 1.0 if kernel.name in UNIT_DIAGONAL else float(sample.diagonal(kernel).max())
+    entry = 1.0 if kernel.type.unit_diagonal else float(sample.diagonal(kernel).max())
     rounding = _SINGLE_ROUNDING * sample.single_precision_loss(kernel)
     noise = rounding * entry * math.sqrt(bound @ bound)
     in_range = 1e-6 < entry < 1e6 and rounding < 1e-5 and 1e-9 < tol < 1e6

@@ -1,4 +1,4 @@
-"""The valid values of the estimators' parameters, by name."""
+"""The table of the estimators' parameters: their types, valid values and weights in a search."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayscreen.deploy.kernel import KERNEL_NAMES
+from rayscreen.deploy.kernel import KERNELS
 from rayscreen.errors import RayscreenError
 
 
@@ -41,36 +41,58 @@ NUMBER = Rule("a finite number", _is_number)
 POSITIVE = Rule("a finite number above 0", lambda v: _is_number(v) and v > 0)
 NOT_NEGATIVE = Rule("a finite number from 0", lambda v: _is_number(v) and v >= 0)
 FLAG = Rule("True or False", lambda v: isinstance(v, bool | np.bool_))
+DICT = Rule("a dict", lambda v: isinstance(v, Mapping))
 
-RULES: dict[str, Rule] = {
-    "kernel": either(one_of(*KERNEL_NAMES), Rule("a function", callable)),
-    "gamma": either(NOT_NEGATIVE, one_of("scale", "auto")),
-    "degree": whole(0),
-    "coef0": NUMBER,
-    "C": POSITIVE,
-    "C1": either(POSITIVE, one_of(None)),
-    "C2": either(POSITIVE, one_of(None)),
-    "epsilon": NOT_NEGATIVE,
-    "epsilon1": either(NOT_NEGATIVE, one_of(None)),
-    "epsilon2": either(NOT_NEGATIVE, one_of(None)),
-    "ridge": POSITIVE,
-    "n_basis": either(whole(1), one_of("auto")),
-    "tol": POSITIVE,
-    "max_iter": whole(-1),
-    "fit_intercept": FLAG,
-    "screening": either(FLAG, one_of("proved")),
-    "solver": one_of("auto", "cvxopt"),
-    "shrinking": FLAG,
-    "cache_size": either(POSITIVE, one_of(None)),
-    "verbose": either(FLAG, whole(0)),
-    "class_weight": either(
-        Rule("a dict", lambda v: isinstance(v, Mapping)), one_of("balanced", None)
-    ),
-    "decision_function_shape": one_of("ovr", "ovo"),
+
+class Parameter(NamedTuple):
+    """A row of `PARAMETERS`. Every parameter of every model has one."""
+
+    # Of its numbers. For `float`, a search takes 1 and 1.0 as one value, and fills a range
+    # between whole numbers with fractions. `object` leaves values as they are written.
+    type: type
+    rule: Rule
+    weight: float = 0.0  # how far a solution moves when the logarithm changes by one
+
+
+# A search's planning relies on the order of the first three.
+PARAMETERS = {
+    "C": Parameter(float, POSITIVE, 1.0),
+    "gamma": Parameter(float, either(NOT_NEGATIVE, one_of("scale", "auto")), 2.0),
+    "ridge": Parameter(float, POSITIVE, 0.4),
+    "epsilon": Parameter(float, NOT_NEGATIVE, 1.1),
+    "C1": Parameter(float, either(POSITIVE, one_of(None)), 0.7),
+    "C2": Parameter(float, either(POSITIVE, one_of(None)), 0.7),
+    "epsilon1": Parameter(float, either(NOT_NEGATIVE, one_of(None)), 0.3),
+    "epsilon2": Parameter(float, either(NOT_NEGATIVE, one_of(None)), 0.3),
+    "degree": Parameter(int, whole(0), 8.0),
+    "coef0": Parameter(float, NUMBER, 1.0),
+    "kernel": Parameter(object, either(one_of(*KERNELS), Rule("a function", callable))),
+    "n_basis": Parameter(int, either(whole(1), one_of("auto"))),
+    "tol": Parameter(float, POSITIVE),
+    "max_iter": Parameter(int, whole(-1)),
+    "fit_intercept": Parameter(object, FLAG),
+    "screening": Parameter(object, either(FLAG, one_of("proved"))),
+    "solver": Parameter(object, one_of("auto", "cvxopt")),
+    "shrinking": Parameter(object, FLAG),
+    "cache_size": Parameter(object, either(POSITIVE, one_of(None))),
+    "verbose": Parameter(object, either(FLAG, whole(0))),
+    "class_weight": Parameter(object, either(DICT, one_of("balanced", None))),
+    "decision_function_shape": Parameter(object, one_of("ovr", "ovo")),
+    "random_state": Parameter(object, Rule("anything", lambda v: True)),
+}
+
+REAL_PARAMETERS = frozenset(name for name, row in PARAMETERS.items() if row.type is float)
+WEIGHTS = {name: row.weight for name, row in PARAMETERS.items() if row.weight}
+# The kernels that use each kernel parameter, the simplest first.
+_SIMPLEST_FIRST = sorted(KERNELS, key=lambda kernel: len(KERNELS[kernel].parameters))
+USED_BY = {
+    name: users
+    for name in PARAMETERS
+    if (users := tuple(each for each in _SIMPLEST_FIRST if name in KERNELS[each].parameters))
 }
 
 
 def check_parameter(name: str, value: Any) -> None:
-    rule = RULES.get(name)
-    if rule is not None and not rule.accepts(value):
-        raise RayscreenError(f"{name} must be {rule.wanted}, not {value!r}")
+    row = PARAMETERS.get(name)
+    if row is not None and not row.rule.accepts(value):
+        raise RayscreenError(f"{name} must be {row.rule.wanted}, not {value!r}")

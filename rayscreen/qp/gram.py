@@ -186,8 +186,6 @@ _SMALL = 10 << 20
 # Beyond them, entries that take fewer nanoseconds a byte are not worth keeping for a second use.
 _CHEAP = 0.35
 
-UNIT_DIAGONAL = ("rbf", "laplacian", "tanimoto")
-
 
 class Sample:
     """Training points, then held-out ones, with what every kernel matrix on them shares."""
@@ -212,7 +210,7 @@ class Sample:
         return origin(kernel, self.points[: self.size]) if dtype == np.float64 else self.centre
 
     def diagonal(self, kernel: Kernel) -> Array:
-        if kernel.name in UNIT_DIAGONAL:
+        if kernel.type.unit_diagonal:
             return np.ones(self.size)
         if kernel.name == "precomputed":
             return self.points.diagonal()
@@ -232,9 +230,9 @@ class Sample:
 
     def single_precision_loss(self, kernel: Kernel) -> float:
         """By how much computing this kernel in float32 multiplies the error of rounding it."""
-        if kernel.name not in ("rbf", "laplacian"):
+        if not kernel.type.compiled:
             return 1.0
-        if kernel.name == "laplacian":
+        if not kernel.type.squared:
             return max(1.0, kernel.gamma * math.sqrt(self.spread) / 4)
         return max(1.0, math.sqrt(kernel.gamma * self.spread) / 4, self.points.shape[1] ** 0.5 / 6)
 

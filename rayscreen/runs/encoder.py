@@ -15,6 +15,7 @@ from rayscreen.deploy.cells import as_seen, as_text, cell_error, fold, in_hours,
 from rayscreen.deploy.columns import PERIODS, Column, DateColumn, NumberColumn, TextColumn
 from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.encoding import BLOCK_CELLS, Encoding
+from rayscreen.deploy.kernel import kernel_type
 from rayscreen.errors import RayscreenError
 
 MAX_CATEGORIES = 10_000
@@ -24,7 +25,7 @@ _LEAST_COVER = 0.85
 
 def needs_scaling(kernel: Any) -> bool:
     """Tanimoto compares raw counts, and a precomputed kernel's columns are not features."""
-    return kernel not in ("tanimoto", "precomputed")
+    return not kernel_type(kernel).raw_features
 
 
 class TableEncoder(TransformerMixin, BaseEstimator):

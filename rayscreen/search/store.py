@@ -8,26 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from rayscreen.models.parameters import WEIGHTS
 from rayscreen.qp.problem import Array
 from rayscreen.search.setups import Setup
 
 STORE_BYTES = 256 * 2**20
 STORE_TRIALS = 2048  # bounds the time of a look-up
 
-# How far a solution moves when a parameter's logarithm changes by one.
-# Planning relies on the order of the first three.
-_WEIGHTS = {
-    "C": 1.0,
-    "gamma": 2.0,
-    "ridge": 0.4,
-    "epsilon": 1.1,
-    "C1": 0.7,
-    "C2": 0.7,
-    "epsilon1": 0.3,
-    "epsilon2": 0.3,
-    "degree": 8.0,
-    "coef0": 1.0,
-}
 _NUMBERS = (float, int, np.floating, np.integer)
 _NEAR_ZERO = 1e-3  # stands in for a parameter of zero or less
 _LARGER_C = 1.5  # a solution is a better start for a larger C than for a smaller one
@@ -55,7 +42,7 @@ class Neighbour:
 def place_of(setup: Setup) -> Place:
     params = vars(setup.model)
     kernel = params["kernel"] if isinstance(params["kernel"], str) else id(params["kernel"])
-    point = tuple(weight * _logarithm(params.get(name)) for name, weight in _WEIGHTS.items())
+    point = tuple(weight * _logarithm(params.get(name)) for name, weight in WEIGHTS.items())
     return Place((type(setup.model).__name__, kernel, setup.preprocessing), point)
 
 
@@ -148,13 +135,13 @@ class _Shelf:
 
     def __init__(self) -> None:
         self.entries: deque[tuple[int, Any]] = deque()
-        self._points = np.empty((0, len(_WEIGHTS)))
+        self._points = np.empty((0, len(WEIGHTS)))
         self._first = 0
 
     def append(self, trial: int, point: tuple[float, ...], payload: Any) -> None:
         size = len(self.entries)
         if self._first + size == len(self._points):
-            spare = np.empty((size + 16, len(_WEIGHTS)))
+            spare = np.empty((size + 16, len(WEIGHTS)))
             self._points, self._first = np.vstack([self._points[self._first :], spare]), 0
         self._points[self._first + size] = point
         self.entries.append((trial, payload))

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from rayscreen.deploy.container import MAX_FILE_BYTES
-from rayscreen.deploy.kernel import KERNEL_NAMES
+from rayscreen.deploy.kernel import KERNELS
 from rayscreen.deploy.modelfile import load, save
 from rayscreen.errors import RayscreenError
 from tests.deploy.samples import random_predictor, shop_table
@@ -54,7 +54,7 @@ SPARSE_MODEL = with_expansion(MODEL, vectors=sparse.csr_array(MODEL.machine.expa
 @pytest.mark.parametrize(
     "model",
     [
-        *(random_predictor(FRAME, kernel) for kernel in KERNEL_NAMES),
+        *(random_predictor(FRAME, kernel) for kernel in KERNELS),
         random_predictor(FRAME, n_vectors=0),
         SPARSE_MODEL,
     ],

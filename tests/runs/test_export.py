@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from rayscreen import SVC, SVR, TSVR, TWSVM, TWSVR, RayscreenError
 from rayscreen.cli import export
 from rayscreen.deploy.conventions import Conventions
-from rayscreen.deploy.kernel import KERNEL_NAMES, Kernel
+from rayscreen.deploy.kernel import KERNELS, Kernel
 from rayscreen.deploy.modelfile import save
 from rayscreen.runs.encoder import TableEncoder
 from rayscreen.runs.export import model as onnx_model
@@ -48,7 +48,7 @@ def with_kernel(model, kernel):
     return replace(model, machine=replace(model.machine, expansion=expansion))
 
 
-@pytest.mark.parametrize("kernel", KERNEL_NAMES)
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_every_kernel_runs_in_double_precision_for_any_batch(kernel, path, monkeypatch):
     monkeypatch.setattr(onnx_model, "BLOCK_ENTRIES", 200)
     model = random_predictor(FRAME, kernel)

@@ -47,7 +47,7 @@ def _by_differences(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str
     step = graph.inner()
     total, of_rows, of_vectors = (graph.new_name() for _ in range(3))
     gaps = step("Sub", step("Unsqueeze", of_rows, [1]), of_vectors)
-    terms = step("Mul", gaps, gaps) if kernel.name == "rbf" else step("Abs", gaps)
+    terms = step("Mul", gaps, gaps) if kernel.type.squared else step("Abs", gaps)
     result = step("Add", total, terms)
     arguments = [(total, [None, None]), (of_rows, [None]), (of_vectors, [None])]
     body = helper.make_graph(

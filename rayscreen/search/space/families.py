@@ -7,15 +7,13 @@ from typing import Any
 from sklearn.base import is_classifier
 
 from rayscreen.errors import RayscreenError
-from rayscreen.models.parameters import check_parameter
+from rayscreen.models.parameters import USED_BY, check_parameter
 from rayscreen.models.registry import MODELS
 from rayscreen.search.space.dimensions import Choices, Range, is_number, tidy
 from rayscreen.search.space.reader import Entry, LineError, unknown
 from rayscreen.search.space.space import Branch, Space
 
 DEFAULT_MODEL = "svr"
-# The kernels that use each kernel parameter. Varying it for another would repeat one model.
-USED_BY = {"gamma": ("rbf", "laplacian", "poly"), "degree": ("poly",), "coef0": ("poly",)}
 
 Written = Mapping[str, Entry]
 

@@ -8,12 +8,6 @@ from typing import Any
 
 import numpy as np
 
-# The estimators' real-valued parameters: for them 1 and 1.0 are one value, which is not so for,
-# say, the `max_features` of an earlier pipeline step.
-REAL_PARAMETERS = frozenset(
-    {"C", "C1", "C2", "epsilon", "epsilon1", "epsilon2", "gamma", "coef0", "ridge", "tol"}
-)
-
 
 def is_plain(value: object) -> bool:
     return value is None or isinstance(value, str | int | float)

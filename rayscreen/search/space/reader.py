@@ -16,8 +16,8 @@ from typing import Any
 import yaml
 
 from rayscreen.errors import RayscreenError
+from rayscreen.models.parameters import REAL_PARAMETERS
 from rayscreen.search.space.dimensions import LARGEST_INTEGER, Choices, Range, is_number
-from rayscreen.search.space.identity import REAL_PARAMETERS
 
 MAX_BYTES = 64_000
 MAX_BRANCHES = 100

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from rayscreen.models.parameters import REAL_PARAMETERS
 from rayscreen.search.space.dimensions import Choices, Dimension, Distribution, Range, is_number
-from rayscreen.search.space.identity import REAL_PARAMETERS, describe_value, is_plain
+from rayscreen.search.space.identity import describe_value, is_plain
 
 Params = dict[str, Any]
 
