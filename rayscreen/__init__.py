@@ -10,11 +10,29 @@ if TYPE_CHECKING:
     from rayscreen.models.svr import SVR
     from rayscreen.models.twin import TSVR, TWSVR
     from rayscreen.models.twsvm import TWSVM
+    from rayscreen.runs.encoder import TableEncoder
+    from rayscreen.runs.export.write import export_onnx
     from rayscreen.runs.package import save
+    from rayscreen.runs.tables.read import read_table
+    from rayscreen.search.engines.ray_tune.session import ray_session
     from rayscreen.search.searchcv import SearchCV
 
 __version__ = "0.1.0"
-__all__ = ["SVC", "SVR", "TSVR", "TWSVM", "TWSVR", "RayscreenError", "SearchCV", "load", "save"]
+__all__ = [
+    "SVC",
+    "SVR",
+    "TSVR",
+    "TWSVM",
+    "TWSVR",
+    "RayscreenError",
+    "SearchCV",
+    "TableEncoder",
+    "export_onnx",
+    "load",
+    "ray_session",
+    "read_table",
+    "save",
+]
 
 # Imported on first use, so that loading a model pays for neither scikit-learn nor numba.
 _HOMES = {
@@ -26,6 +44,10 @@ _HOMES = {
     "SearchCV": "search.searchcv",
     "load": "deploy.modelfile",
     "save": "runs.package",
+    "read_table": "runs.tables.read",
+    "TableEncoder": "runs.encoder",
+    "export_onnx": "runs.export.write",
+    "ray_session": "search.engines.ray_tune.session",
     "RayscreenError": "errors",
 }
 

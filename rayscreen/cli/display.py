@@ -1,22 +1,32 @@
-"""What `rayscreen tune` prints: its notes, and each run's result."""
+"""What `rayscreen tune` prints: its notes, each search's progress and each run's result.
 
-from collections.abc import Callable, Iterator
+Progress is a live display on a terminal, and plain lines anywhere else.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
 from rich.text import Text
 
-from rayscreen.cli.progress import LiveProgress, PlainProgress
-from rayscreen.cli.terminal import printable, show_params, show_score
+from rayscreen.cli.terminal import printable
 from rayscreen.runs import folder as files
 from rayscreen.runs.folder import Summary
-from rayscreen.runs.metrics import Metric
+from rayscreen.runs.metrics import ScoringMetric
 from rayscreen.search.records import Progress
 
 TOP_COLUMNS = 5
 STOPS = {"interrupt": "Interrupted", "time_budget": "Out of time"}
+
+LEADERS = 5
+SECONDS_BETWEEN_LINES = 10
 
 
 class Display:
@@ -32,7 +42,7 @@ class Display:
         self.say(f"Warning: {line}", "yellow")
 
     @contextmanager
-    def searching(self, title: str, metric: Metric) -> Iterator[Callable[[Progress], None]]:
+    def searching(self, title: str, metric: ScoringMetric) -> Iterator[Callable[[Progress], None]]:
         if not self._console.is_interactive:
             yield PlainProgress(title, metric, self.say).update
             return
@@ -72,14 +82,85 @@ def _score_lines(summary: Summary) -> list[tuple[str, str]]:
         ]
     width = max(len(name) for name, *_ in rows)
     lines = [
-        (f"{name:<{width}}  {show_score(score):<9} {remark}".rstrip(), style)
+        (f"{name:<{width}}  {_show_score(score):<9} {remark}".rstrip(), style)
         for name, score, remark, style in rows
     ]
     if summary.test_score is None and summary.rows_tested:
         lines.append((f"The test {metric} is undefined: the test rows are too few or alike.", ""))
     others = [
-        f"{name} {show_score(score)}"
+        f"{name} {_show_score(score)}"
         for name, score in summary.test_scores.items()
         if name != metric and score is not None
     ]
     return [*lines, (f"Other test scores: {', '.join(others)}", "")] if others else lines
+
+
+class PlainProgress:
+    """A line for each tenth of the trials, and in between when they are slow."""
+
+    def __init__(self, title: str, metric: ScoringMetric, say: Callable[[str], None]) -> None:
+        self._title, self._metric, self._say = title, metric, say
+        self._tenth, self._said_at = -1, -math.inf
+
+    def update(self, progress: Progress) -> None:
+        tenth = 10 * progress.done // max(progress.total, 1)
+        if tenth > self._tenth or progress.elapsed >= self._said_at + SECONDS_BETWEEN_LINES:
+            self._tenth, self._said_at = tenth, progress.elapsed
+            self._say(f"{self._title}: {_status(progress, self._metric)}")
+
+
+class LiveProgress:
+    """Updates only store the state; rich's own thread draws it a few times a second."""
+
+    def __init__(self, title: str, metric: ScoringMetric) -> None:
+        self._title, self._metric = title, metric
+        self._latest: tuple[Progress, float] | None = None
+
+    def update(self, progress: Progress) -> None:
+        self._latest = progress, time.monotonic()
+
+    def render(self) -> RenderableType:
+        if self._latest is None:
+            return Text(f"{self._title}: starting")
+        progress, received = self._latest
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(
+            Text(self._title, "bold"),
+            ProgressBar(progress.total, progress.done, width=16),
+            Text(_status(progress, self._metric, time.monotonic() - received)),
+        )
+        return Group(bar, self._leaders(progress)) if progress.leaders else bar
+
+    def _leaders(self, progress: Progress) -> Table:
+        table = Table(box=None, header_style="dim")
+        table.add_column("trial", justify="right")
+        table.add_column(self._metric.label, justify="right")
+        table.add_column("parameters", overflow="fold")
+        for leader in progress.leaders[:LEADERS]:
+            score = _show_score(self._metric.sign * leader.score)
+            table.add_row(str(leader.number), score, Text(printable(show_params(leader.params))))
+        return table
+
+
+def _status(progress: Progress, metric: ScoringMetric, age: float = 0.0) -> str:
+    parts = [f"{progress.done:,}/{progress.total:,} trials", _clock(progress.elapsed + age)]
+    if progress.seconds_left is not None and progress.done < progress.total:
+        parts.append(f"{_clock(max(progress.seconds_left - age, 0))} left")
+    if progress.leaders:
+        parts.append(f"best {metric.label} {_show_score(metric.sign * progress.leaders[0].score)}")
+    return ", ".join(parts)
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")
+
+
+def show_params(params: Mapping[str, object]) -> str:
+    return " ".join(
+        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in params.items()
+    )
+
+
+def _show_score(score: float) -> str:
+    return f"{score:,.0f}" if 1e4 <= abs(score) < 1e9 else f"{score:.5g}"

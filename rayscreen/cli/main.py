@@ -1,33 +1,23 @@
-"""The `rayscreen` command: picks the subcommand, and turns a user's fault into one line."""
+"""The `rayscreen` command: runs a subcommand, and turns a user's fault into one line.
+
+Each subcommand imports what it needs as it starts, so that `--help` and `predict` stay quick.
+"""
 
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, Any
 
-from rayscreen import __version__
-from rayscreen.cli import export, predict, report, tune
+from rayscreen.cli.arguments import build_parser
 from rayscreen.cli.terminal import INTERRUPTED, READER_GONE, expendable_output, printable
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.interrupts import interrupts
+from rayscreen.runs.options import TuneOptions
+from rayscreen.system.startup import lasting_objects
 
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """Leave out the usage text, which would bury the cause."""
-        self.exit(2, f"rayscreen: error: {printable(message)} (see {self.prog} --help)\n")
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="rayscreen",
-        description="Tune a support vector model on a table, then use or export it.",
-    )
-    parser.add_argument("--version", action="version", version=f"rayscreen {__version__}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (tune, predict, export, report):
-        command.add_parser(subparsers)
-    return parser
+if TYPE_CHECKING:
+    from rayscreen.runs.tables.table import ReadOptions
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,8 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    commands = {"tune": _tune, "predict": _predict, "export": _export, "report": _report}
     try:
-        return arguments.run(arguments) or 0
+        return commands[arguments.command](arguments)
     except RayscreenError as error:
         cause = str(error)
     except BrokenPipeError:  # as in `predict --out /dev/stdout | head`
@@ -49,3 +40,86 @@ def _run(arguments: argparse.Namespace) -> int:
         return INTERRUPTED
     print(f"rayscreen: error: {printable(cause)}", file=sys.stderr)
     return 1
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    with lasting_objects():
+        from rayscreen.cli.display import Display
+        from rayscreen.runs.folder import settle_options
+        from rayscreen.runs.tune import tune
+
+    return 0 if tune(settle_options(_given(arguments)), Display()) else INTERRUPTED
+
+
+def _given(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The fields of TuneOptions that the user typed."""
+    typed = {option.name: getattr(arguments, option.name, None) for option in fields(TuneOptions)}
+    reading = asdict(_reading_options(arguments))
+    typed["reading"] = {name: value for name, value in reading.items() if value not in (None, ())}
+    return {name: value for name, value in typed.items() if value is not None}
+
+
+def _predict(arguments: argparse.Namespace) -> int:
+    from rayscreen.runs.predict import PredictJob, predict_file
+
+    job = PredictJob(
+        model=arguments.model,
+        data=arguments.data,
+        out=arguments.out,
+        coverage=arguments.interval,
+        flag_far=arguments.far,
+        keep=tuple(arguments.keep or ()),
+        reading=_reading_options(arguments),
+    )
+    n_rows = predict_file(job, _say)
+    _say(f"Wrote {n_rows:,} prediction{'s' * (n_rows != 1)} to {job.out}.")
+    return 0
+
+
+def _say(line: str) -> None:
+    """On standard error, so that --out can be standard output."""
+    print(printable(line), file=sys.stderr)
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    from rayscreen.deploy.modelfile import load
+    from rayscreen.runs.export.write import export_onnx
+
+    predictor = load(arguments.model)
+    check = export_onnx(predictor, arguments.onnx)
+    print(f"Wrote {arguments.onnx}, with one input for each of {len(predictor.columns)} columns.")
+    print(
+        f"On {check.rows} made-up rows, onnxruntime agrees with the model "
+        f"to {check.error:.1e} of the spread."
+    )
+    return 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from rayscreen.runs.folder import run_folders
+    from rayscreen.runs.report.build import write_report
+
+    for folder in run_folders(arguments.folder) or [arguments.folder]:
+        print(printable(f"Wrote {write_report(folder)}"))
+    return 0
+
+
+def _reading_options(args: argparse.Namespace) -> "ReadOptions":
+    """The parsed options, for `read_table` and `read_chunks`."""
+    from rayscreen.runs.tables.table import ReadOptions
+
+    return ReadOptions(
+        sheet=args.sheet,
+        header=args.header,
+        skip=tuple(args.skip or ()),
+        keep_rows=tuple(args.keep_rows or ()),
+        delimiter=args.delimiter,
+        encoding=args.encoding,
+        decimal=args.decimal,
+        date_order=args.date_order,
+        dates=tuple(args.dates or ()),
+        numbers=tuple(args.numbers or ()),
+        variants=getattr(args, "variants", None),
+        missing=tuple(args.missing or ()),
+        categorical=tuple(getattr(args, "categorical", None) or ()),
+    )

@@ -1,4 +1,4 @@
-"""Scoring a winner, and two simple baselines, on rows that no search has seen."""
+"""Testing a winner on rows that no search has seen: its scores, baselines and column importance."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,16 +7,23 @@ import numpy as np
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.linear_model import RidgeClassifierCV, RidgeCV
 
-from rayscreen.deploy.machine import Machine
+from rayscreen.deploy.machine import Expansion, Machine
 from rayscreen.deploy.predictor import Predictor
 from rayscreen.runs.encoder import TableEncoder
 from rayscreen.runs.job import Job
 from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.package import build_predictor
-from rayscreen.runs.splits import Rows, Split
+from rayscreen.runs.splits import MIN_ROWS_FOR_A_SCORE, Rows, Split
 from rayscreen.search.records import Params
 
 RIDGE_PENALTIES = np.logspace(-3, 5, 17)
+
+# Permutation importance
+SHUFFLES_PER_COLUMN = 3
+MAX_COLUMNS = 50
+FEWEST_ROWS, MOST_ROWS = 200, 2000
+OPERATIONS = 2e9  # between those limits, as many rows are used as this much arithmetic allows
+KERNEL_OPERATIONS = 10  # what one kernel value costs, besides its distance
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ def assess(job: Job, winners: list[Trained]) -> Assessment:
     )
 
 
-def predict_encoded(machine: Machine, features: np.ndarray, rows: Rows) -> Predictions:
+def _predict_encoded(machine: Machine, features: np.ndarray, rows: Rows) -> Predictions:
     outputs = machine.expansion(features)
     is_binary = machine.classes is not None and len(machine.classes) == 2
     margins = machine.decision_function(outputs) if is_binary else None
@@ -65,7 +72,7 @@ def predict_encoded(machine: Machine, features: np.ndarray, rows: Rows) -> Predi
 def _predict_test_rows(job: Job, winner: Trained) -> Predictions:
     rows = winner.split[1]
     features = winner.predictor.encoding.transform(job.rows(rows)[0])
-    return predict_encoded(winner.predictor.machine, features, rows)
+    return _predict_encoded(winner.predictor.machine, features, rows)
 
 
 def _baseline_predictions(job: Job, split: Split) -> dict[str, Predictions]:
@@ -95,3 +102,51 @@ def _pooled(parts: list[Predictions]) -> Predictions:
         np.concatenate([part.values for part in parts]),
         np.concatenate(margins) if len(margins) == len(parts) else None,
     )
+
+
+def permutation_importance(job: Job, winner: Trained) -> list[dict[str, Any]]:
+    """The columns with their mean loss of score and its deviation, most important first.
+
+    scikit-learn's version would encode the whole table again for every shuffle, and has no limit on
+    the number of columns. Here the rows are encoded once and a column's features move together.
+    """
+    encoding, machine = winner.predictor.encoding, winner.predictor.machine
+    random = np.random.default_rng(0)
+    shuffles = SHUFFLES_PER_COLUMN * min(len(encoding.names), MAX_COLUMNS)
+    affordable = OPERATIONS / (shuffles * _operations_per_row(machine.expansion))
+    rows = random.permutation(winner.split[1])[: int(np.clip(affordable, FEWEST_ROWS, MOST_ROWS))]
+    features = encoding.transform(job.rows(rows)[0])
+    intact = _predict_encoded(machine, features, rows)
+    reference = job.score(intact)
+    if reference is None or len(rows) < MIN_ROWS_FOR_A_SCORE:
+        return []
+
+    def loss(block: np.ndarray) -> float:
+        shuffled = features.copy()
+        shuffled[:, block] = random.permutation(features[:, block])
+        score = job.score(_predict_encoded(machine, shuffled, rows))
+        return np.nan if score is None else job.metric.sign * (reference - score)
+
+    owners = np.asarray(encoding.owners)
+    found: list[dict[str, Any]] = []
+    for column in _likeliest_columns(features, owners, machine.expansion(features)):
+        losses = np.array([loss(owners == column) for _ in range(SHUFFLES_PER_COLUMN)])
+        if np.isfinite(losses).all():
+            mean, std = float(losses.mean()), float(losses.std())
+            found.append({"column": encoding.names[column], "mean": mean, "std": std})
+    return sorted(found, key=lambda entry: -entry["mean"])
+
+
+def _operations_per_row(expansion: Expansion) -> int:
+    vectors = expansion.vectors
+    kernel = 0 if vectors is None else vectors.size + KERNEL_OPERATIONS * vectors.shape[0]
+    return 1 + kernel + expansion.weights.size
+
+
+def _likeliest_columns(features: np.ndarray, owners: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """The MAX_COLUMNS columns that correlate most with the model's outputs."""
+    deviations = features.std(axis=0)
+    covariances = np.abs(features.T @ (outputs - outputs.mean(axis=0))).max(axis=1)
+    strength = np.zeros(owners.max() + 1)
+    np.maximum.at(strength, owners, covariances / np.where(deviations > 0, deviations, np.inf))
+    return np.sort(np.argsort(-strength, kind="stable")[:MAX_COLUMNS])

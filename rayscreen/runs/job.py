@@ -14,10 +14,9 @@ from sklearn.preprocessing import StandardScaler
 from rayscreen.errors import RayscreenError
 from rayscreen.models.registry import MODELS
 from rayscreen.runs.encoder import TableEncoder, needs_scaling
-from rayscreen.runs.metrics import Metric, Predictions, choose_metric, metrics_for
+from rayscreen.runs.metrics import Predictions, ScoringMetric, choose_metric, metrics_for
 from rayscreen.runs.options import TuneOptions
-from rayscreen.runs.plan import Plan, Stage, make_plan
-from rayscreen.runs.splits import Rows, Split
+from rayscreen.runs.splits import Rows, Split, Stage, Validation, make_plan
 from rayscreen.runs.tables.read import read_table
 from rayscreen.runs.tables.selection import Dataset, Roles, select
 from rayscreen.runs.tables.table import ReadOptions, Table, find_columns
@@ -38,9 +37,9 @@ class Job:
     space: Space
     dimension: int  # what the gamma of the space's file was divided by
     classification: bool
-    metric: Metric
-    metrics: dict[str, Metric]  # all that are reported
-    plan: Plan
+    metric: ScoringMetric
+    metrics: dict[str, ScoringMetric]  # all that are reported
+    plan: Validation
 
     @property
     def stages(self) -> list[Stage]:
@@ -77,7 +76,7 @@ class Job:
             implied=Scaling("encode__scale" if self.classification else "regressor__encode__scale"),
         )
 
-    def score(self, predictions: Predictions, metric: Metric | None = None) -> float | None:
+    def score(self, predictions: Predictions, metric: ScoringMetric | None = None) -> float | None:
         return (metric or self.metric).score(predictions, self.dataset.target, self.dataset.weights)
 
     def _estimator(self) -> Any:

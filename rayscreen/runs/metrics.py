@@ -21,7 +21,7 @@ class Predictions:
 
 
 @dataclass(frozen=True)
-class Metric:
+class ScoringMetric:
     label: str
     scorer: str  # scikit-learn's name, for the search
     function: Callable[..., float]
@@ -52,26 +52,26 @@ class Metric:
 
 
 REGRESSION_METRICS = {
-    "rmse": Metric("RMSE", "neg_root_mean_squared_error", metrics.root_mean_squared_error),
-    "mae": Metric("MAE", "neg_mean_absolute_error", metrics.mean_absolute_error),
-    "mse": Metric("MSE", "neg_mean_squared_error", metrics.mean_squared_error),
-    "r2": Metric("R²", "r2", partial(metrics.r2_score, force_finite=False)),
-    "mape": Metric(
+    "rmse": ScoringMetric("RMSE", "neg_root_mean_squared_error", metrics.root_mean_squared_error),
+    "mae": ScoringMetric("MAE", "neg_mean_absolute_error", metrics.mean_absolute_error),
+    "mse": ScoringMetric("MSE", "neg_mean_squared_error", metrics.mean_squared_error),
+    "r2": ScoringMetric("R²", "r2", partial(metrics.r2_score, force_finite=False)),
+    "mape": ScoringMetric(
         "MAPE", "neg_mean_absolute_percentage_error", metrics.mean_absolute_percentage_error
     ),
 }
 CLASSIFICATION_METRICS = {
-    "accuracy": Metric("accuracy", "accuracy", metrics.accuracy_score),
-    "balanced_accuracy": Metric(
+    "accuracy": ScoringMetric("accuracy", "accuracy", metrics.accuracy_score),
+    "balanced_accuracy": ScoringMetric(
         "balanced accuracy", "balanced_accuracy", metrics.balanced_accuracy_score
     ),
-    "f1_macro": Metric("macro F1", "f1_macro", partial(metrics.f1_score, average="macro")),
-    "mcc": Metric("MCC", "matthews_corrcoef", metrics.matthews_corrcoef),
-    "roc_auc": Metric("ROC AUC", "roc_auc", metrics.roc_auc_score, uses_margins=True),
+    "f1_macro": ScoringMetric("macro F1", "f1_macro", partial(metrics.f1_score, average="macro")),
+    "mcc": ScoringMetric("MCC", "matthews_corrcoef", metrics.matthews_corrcoef),
+    "roc_auc": ScoringMetric("ROC AUC", "roc_auc", metrics.roc_auc_score, uses_margins=True),
 }
 
 
-def metrics_for(target: NDArray, classification: bool) -> dict[str, Metric]:
+def metrics_for(target: NDArray, classification: bool) -> dict[str, ScoringMetric]:
     """The metrics that make sense for this target, the default first."""
     family = CLASSIFICATION_METRICS if classification else REGRESSION_METRICS
     return {name: metric for name, metric in family.items() if not _obstacle(name, target)}

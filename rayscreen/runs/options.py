@@ -1,8 +1,9 @@
 """The options of `rayscreen tune`, and those that a resumed run takes from its folder."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
 
 from rayscreen.errors import RayscreenError
 
@@ -82,6 +83,14 @@ class TuneOptions:
 
     def saved(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name not in _NOT_SAVED}
+
+    def with_absolute_paths(self) -> Self:
+        """So that a resume finds the files from any working directory."""
+        data, space = (
+            str(Path(name).absolute()) if name and Path(name).exists() else name
+            for name in (self.data, self.space)
+        )
+        return replace(self, data=data, space=space)
 
 
 def resumed_options(saved: Mapping[str, Any], given: Mapping[str, Any]) -> TuneOptions:

@@ -5,9 +5,11 @@ import signal
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Protocol
 
+from rayscreen import __version__
 from rayscreen.errors import RayscreenError
 from rayscreen.runs import folder as files
 from rayscreen.runs.assessment import Trained, train
@@ -15,14 +17,14 @@ from rayscreen.runs.conclusion import conclude
 from rayscreen.runs.folder import RunInfo, Summary
 from rayscreen.runs.interrupts import interrupts
 from rayscreen.runs.job import Job, make_jobs
-from rayscreen.runs.location import claimed_folder, has_trials, target_folders
-from rayscreen.runs.metrics import Metric
+from rayscreen.runs.metrics import ScoringMetric
 from rayscreen.runs.options import TuneOptions
-from rayscreen.runs.plan import Stage
-from rayscreen.runs.record import check_unchanged, describe
+from rayscreen.runs.splits import Stage
 from rayscreen.search.engines.ray_tune.session import ray_session
+from rayscreen.search.identity import digest_of
 from rayscreen.search.records import Progress, SearchOutcome, SearchSettings
 from rayscreen.search.run import check_search, run_search
+from rayscreen.search.samplers import make_sampler
 
 
 class Observer(Protocol):
@@ -33,7 +35,7 @@ class Observer(Protocol):
     def warn(self, line: str) -> None: ...
 
     def searching(
-        self, title: str, metric: Metric
+        self, title: str, metric: ScoringMetric
     ) -> AbstractContextManager[Callable[[Progress], None]]: ...
 
     def finished(self, folder: Path, summary: Summary) -> None: ...
@@ -58,8 +60,8 @@ class _Run:
 def tune(options: TuneOptions, observer: Observer) -> bool:
     """Tune each target in turn; False if interrupted. All refusals come before Ray starts."""
     jobs = make_jobs(options)
-    infos = [describe(job, options) for job in jobs]
-    with claimed_folder(options) as root:
+    infos = [_describe(job, options) for job in jobs]
+    with files.claimed_folder(options) as root:
         runs = _checked_runs(root, jobs, infos, options)
         try:
             for run in runs:
@@ -67,16 +69,41 @@ def tune(options: TuneOptions, observer: Observer) -> bool:
                 files.write_record(run.folder / files.RUN, run.info)
             stops = _run_all(runs, options, observer)
         except KeyboardInterrupt:
-            if not has_trials(root):
+            if not files.has_trials(root):
                 raise
             stops = ["interrupt"]
         except OSError as error:
-            if not has_trials(root):
+            if not files.has_trials(root):
                 raise
             raise RayscreenError(f"{error}. {_how_to_resume(root, options)}") from error
     if set(stops) != {"finished"}:
         observer.say(_how_to_resume(root, options))
     return "interrupt" not in stops
+
+
+def _describe(job: Job, options: TuneOptions) -> RunInfo:
+    dataset = job.dataset
+    roles = (dataset.target, dataset.groups, dataset.times, dataset.weights)
+    sampler = make_sampler(options.sampler, job.space, n_trials=options.trials, seed=options.seed)
+    return RunInfo(
+        data="diabetes" if options.data is None else Path(options.data).name,
+        target=dataset.target_name,
+        features=list(dataset.features.columns),
+        rows_used=dataset.rows_used,
+        rows_dropped=dataset.rows_dropped,
+        classification=job.classification,
+        metric=job.metric.label,
+        lower_is_better=job.metric.lower_is_better,
+        validation=job.plan.description,
+        sampler=sampler.name,
+        trials_planned=sampler.total,
+        notes=job.notes,
+        warnings=list(dataset.warnings),
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        version=__version__,
+        data_digest=digest_of([dataset.features, *roles]),
+        options=options.with_absolute_paths().saved(),
+    )
 
 
 def _checked_runs(
@@ -95,9 +122,9 @@ def _checked_runs(
         race=options.race,
         resume=options.resume,
     )
-    folders = target_folders(root, [info.target for info in infos])
+    folders = files.target_folders(root, [info.target for info in infos])
     if options.resume:
-        check_unchanged(root, folders, infos)
+        files.check_unchanged(root, folders, infos)
     runs = [_Run(*parts, settings) for parts in zip(jobs, infos, folders, strict=True)]
     for run in runs:
         for stage, own_settings in run.searches():

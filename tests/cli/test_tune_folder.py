@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from rayscreen.cli.main import main
-from rayscreen.runs.folder import read_summary
-from rayscreen.runs.location import settle_options
+from rayscreen.runs.folder import read_summary, settle_options
 from rayscreen.system import clock
 from tests.cli.commands import QUICK, Run, contents, refusal, space, tune, wave, write
 

@@ -7,7 +7,7 @@ from rayscreen.deploy.kernel import Kernel
 from rayscreen.deploy.machine import Expansion, Machine
 from rayscreen.deploy.predictor import Predictor
 from rayscreen.runs.encoder import TableEncoder
-from rayscreen.runs.region import fit_region
+from rayscreen.runs.package import fit_region
 
 
 def shop_table(n_rows=200, seed=0):

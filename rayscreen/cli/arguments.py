@@ -1,21 +1,41 @@
-"""`rayscreen tune`: its arguments."""
+"""The arguments of the four subcommands, and how typed values are read."""
 
 import argparse
+import io
 import math
 from collections.abc import Callable
-from dataclasses import asdict, fields
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
-from rayscreen.cli.reading import add_reading_arguments, reading_options
-from rayscreen.cli.terminal import INTERRUPTED
-from rayscreen.runs.options import LEAVE_ONE_OUT, MAX_FOLDS, TuneOptions
-from rayscreen.system.startup import lasting_objects
+from rayscreen import __version__
+from rayscreen.cli.terminal import printable
+from rayscreen.runs.options import LEAVE_ONE_OUT, MAX_FOLDS
 
 MAX_REPEATS = 100
 SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 
 
-def add_parser(subparsers: Any) -> None:
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Leave out the usage text, which would bury the cause."""
+        self.exit(2, f"rayscreen: error: {printable(message)} (see {self.prog} --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="rayscreen",
+        description="Tune a support vector model on a table, then use or export it.",
+    )
+    parser.add_argument("--version", action="version", version=f"rayscreen {__version__}")
+    subparsers = parser.add_subparsers(
+        title="commands", dest="command", metavar="COMMAND", required=True
+    )
+    for add_command in (_add_tune, _add_predict, _add_export, _add_report):
+        add_command(subparsers)
+    return parser
+
+
+def _add_tune(subparsers: Any) -> None:
     # No argument has a default here, so that --resume can tell which ones were typed.
     parser = subparsers.add_parser(
         "tune",
@@ -30,8 +50,7 @@ def add_parser(subparsers: Any) -> None:
     _add_search(parser.add_argument_group("the search").add_argument)
     _add_scores(parser.add_argument_group("the scores").add_argument)
     _add_running(parser.add_argument_group("where it runs").add_argument)
-    add_reading_arguments(parser)
-    parser.set_defaults(run=run)
+    _add_reading(parser)
 
 
 def _add_columns(add: Callable[..., object]) -> None:
@@ -106,21 +125,68 @@ def _add_running(add: Callable[..., object]) -> None:
     add("--resume", action="store_const", const=True, help="go on with --out, or the last run")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    with lasting_objects():
-        from rayscreen.cli.display import Display
-        from rayscreen.runs.location import settle_options
-        from rayscreen.runs.tune import tune
+def _add_predict(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "predict",
+        help="predict the rows of a file",
+        description="Write a CSV file with the column 'prediction' and one row for each data row.",
+    )
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a model.rayscreen file, or its run folder")
+    add("data", type=Path, metavar="DATA", help="a file in any format that tune reads")
+    add("--out", type=Path, required=True, metavar="FILE", help="the CSV file to write")
+    add(
+        "--interval",
+        type=float,
+        nargs="?",
+        const=0.9,
+        metavar="COVERAGE",
+        help="add 'lower' and 'upper', which hold this share of true values (default: 0.9)",
+    )
+    add("--far", action="store_true", help="add 'far': whether a row is unlike the training rows")
+    add("--keep", action="append", metavar="COLUMNS", help="copy these columns, such as an id")
+    _add_reading(parser, categorical=False)
 
-    return 0 if tune(settle_options(_given(arguments)), Display()) else INTERRUPTED
+
+def _add_export(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "export",
+        help="write a model as ONNX",
+        description="Write the preprocessing and the model as one ONNX graph, checked in "
+        "onnxruntime first. Needs the extra 'onnx'.",
+    )
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a model.rayscreen file, or its run folder")
+    add("--onnx", type=Path, required=True, metavar="FILE", help="the file to write")
 
 
-def _given(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The fields of TuneOptions that the user typed."""
-    typed = {option.name: getattr(arguments, option.name, None) for option in fields(TuneOptions)}
-    reading = asdict(reading_options(arguments))
-    typed["reading"] = {name: value for name, value in reading.items() if value not in (None, ())}
-    return {name: value for name, value in typed.items() if value is not None}
+def _add_report(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "report",
+        help="rebuild a run's report.html",
+        description="Rebuild report.html from a run folder, during or after the run.",
+    )
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
+
+
+def _add_reading(parser: argparse.ArgumentParser, categorical: bool = True) -> None:
+    """`categorical` is false where a model already fixes the columns' kinds."""
+    group = parser.add_argument_group("reading the file (needed only where a message asks)")
+    add = group.add_argument
+    add("--sheet", metavar="NAME", help="sheet of a workbook, by name or position")
+    add("--header", type=_header, metavar="ROW", help="row of the column names, or none")
+    add("--skip", action="append", metavar="ROWS", help="leave out these rows, such as 1,2,40-45")
+    add("--keep-rows", action="append", metavar="ROWS", help="samples that look like summaries")
+    add("--delimiter", type=_delimiter, metavar="CHAR", help="one character, tab or space")
+    add("--encoding", type=_encoding, metavar="NAME", help="such as cp1251 or shift_jis")
+    add("--decimal", choices=["point", "comma"], help="the decimal mark in 1.234 or 1,234")
+    add("--date-order", choices=["dmy", "mdy", "ymd"], help="the order in 01/02/2024")
+    add("--missing", action="append", metavar="TEXT", help="also means no value; repeatable")
+    add("--dates", action="append", metavar="COLUMNS", help="dates, even if written as numbers")
+    add("--numbers", action="append", metavar="COLUMNS", help="numbers, even -9999 or 20240131")
+    if categorical:
+        add("--variants", choices=["keep", "merge"], help="categories such as Co and CO")
+        add("--categorical", action="append", metavar="COLUMNS", help="read these as categories")
 
 
 def _text(typed: str) -> str:
@@ -168,3 +234,24 @@ def _number(typed: str) -> float:
         return float(typed)
     except ValueError:
         return math.nan
+
+
+def _header(typed: str) -> int:
+    if typed.lower() != "none" and not typed.isdecimal():
+        raise argparse.ArgumentTypeError("give a row number, or none")
+    return int(typed) if typed.isdecimal() else 0
+
+
+def _delimiter(typed: str) -> str:
+    delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(typed.lower(), typed)
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise argparse.ArgumentTypeError("give one character, tab or space")
+    return delimiter
+
+
+def _encoding(typed: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), typed)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{typed!r} is not a text encoding") from None
+    return typed
