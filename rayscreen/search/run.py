@@ -25,7 +25,7 @@ from rayscreen.system import clock
 # Imported on use, as Ray takes a second to import.
 ENGINES = {
     "local": "rayscreen.search.engines.local",
-    "ray": "rayscreen.search.engines.ray_tune.engine",
+    "ray": "rayscreen.search.engines.ray_tune.session",
 }
 
 

@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_info
 
 from rayscreen import RayscreenError
 from rayscreen.search.engines.ray_tune import dispatch, settings
-from rayscreen.search.engines.ray_tune.session import ray_session, signals_kept
+from rayscreen.search.engines.ray_tune.session import ray_session
 from tests.search.ray_tune import tools
 from tests.search.ray_tune.tools import Meeting, assert_matches_libsvm, node_of, search, wait_for
 
@@ -330,7 +330,7 @@ def test_a_trainable_that_holds_the_cores_searches_on_its_own_one(nodes, tmp_pat
     # On the head: the other node's rayscreen is broken.
     cores = tune.PlacementGroupFactory([{"CPU": 1, "node:__internal_head__": 0.01}, {"CPU": 1}])
     options = tune.RunConfig(storage_path=str(tmp_path), verbose=0)
-    with signals_kept():
+    with settings.signals_kept():
         (result,) = tune.Tuner(tune.with_resources(trainable, cores), run_config=options).fit()
     workers, threads, refusal = result.metrics["answers"]
     assert (workers, threads) == ({"local"}, 1)

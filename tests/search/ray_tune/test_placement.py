@@ -1,14 +1,14 @@
 import pytest
 
 from rayscreen import RayscreenError
-from rayscreen.search.engines.ray_tune.placement import Share, count_slots, size_worker
+from rayscreen.search.engines.ray_tune.cluster import Resources, count_slots, size_worker
 
 GIB = 2**30
 
 
 def test_memory_as_well_as_cores_limits_the_workers_on_a_node():
-    nodes = [Share(8, 3 * GIB), Share(2, 64 * GIB), Share(4, GIB // 2)]
-    assert count_slots(Share(1, GIB), nodes) == 3 + 2 + 0
+    nodes = [Resources(8, 3 * GIB), Resources(2, 64 * GIB), Resources(4, GIB // 2)]
+    assert count_slots(Resources(1, GIB), nodes) == 3 + 2 + 0
 
 
 @pytest.mark.parametrize(
@@ -22,10 +22,10 @@ def test_memory_as_well_as_cores_limits_the_workers_on_a_node():
     ],
 )
 def test_cores_that_would_be_idle_go_to_each_fit(memory, candidates, cores, cpus):
-    nodes = [Share(8, 16 * GIB)] * 2
-    assert size_worker(memory, candidates, cores, nodes) == Share(cpus, memory)
+    nodes = [Resources(8, 16 * GIB)] * 2
+    assert size_worker(memory, candidates, cores, nodes) == Resources(cpus, memory)
 
 
 def test_a_search_that_fits_on_no_node_is_refused():
     with pytest.raises(RayscreenError, match=r"needs 3\.00 GiB.* 2\.00 GiB"):
-        size_worker(3 * GIB, 10, None, [Share(4, GIB), Share(4, 2 * GIB)])
+        size_worker(3 * GIB, 10, None, [Resources(4, GIB), Resources(4, 2 * GIB)])

@@ -3,16 +3,30 @@
 A batch is handed out only when a worker has just come free. So an adaptive sampler always knows
 the latest results, and no candidate is tied to a worker that is slow to start or never does.
 Workers are started by trials that hold no batch.
+
+Tune's searcher, scheduler, callback and stopper each pass its calls on to one `Dispatcher`.
 """
 
 import io
+import re
 import time
 from typing import Any
 
+from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import FIFOScheduler, TrialScheduler
+from ray.tune.search import Searcher
+
 from rayscreen.errors import RayscreenError
 from rayscreen.search.coordinator import Coordinator
-from rayscreen.search.engines.ray_tune.owner import OwnerHandle, serialise
-from rayscreen.search.engines.ray_tune.placement import Share, Wait, count_slots, live_nodes
+from rayscreen.search.engines.ray_tune.cluster import (
+    OwnerHandle,
+    Resources,
+    WaitForRoom,
+    count_slots,
+    live_nodes,
+    serialise,
+)
 from rayscreen.search.records import BatchReport
 
 _OVERHEAD_SECONDS = 0.02  # what Tune spends on a trial
@@ -28,9 +42,9 @@ class Dispatcher:
         self,
         coordinator: Coordinator,
         owner: OwnerHandle,
-        worker: Share,
+        worker: Resources,
         cores: int | None,
-        wait: Wait,
+        wait: WaitForRoom,
     ) -> None:
         self.fault: Exception | None = None
         self._coordinator = coordinator
@@ -137,3 +151,70 @@ class Dispatcher:
             slots = count_slots(self._worker, live_nodes())
             self._slots = max(min(slots, self._most_workers or slots), 1)
             self._owner.replace_if_dead()
+
+
+class _Hook:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__()
+        self._dispatcher = dispatcher
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles its hooks to restore them. A search resumes from its own log instead."""
+        return {}
+
+
+class BatchSearcher(_Hook, Searcher):
+    def set_search_properties(self, *properties: Any, **spec: Any) -> bool:
+        return True
+
+    def suggest(self, trial_id: str) -> Any:
+        return Searcher.FINISHED if self._dispatcher.over else self._dispatcher.suggest(trial_id)
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        if not error:
+            self._dispatcher.ended(trial_id)
+
+
+class RaceScheduler(_Hook, FIFOScheduler):
+    """Stops a racing trial whose candidates have all fallen hopelessly behind the leader."""
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
+        if "forfeit" in result and self._dispatcher.is_beaten(result["forfeit"]):
+            return TrialScheduler.STOP
+        return TrialScheduler.CONTINUE
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        """The newest, which was made for the worker that has just come free.
+
+        An older one is waiting for a new worker, which Tune would kill to reuse the free one.
+        """
+        # No public call tells a worker that is starting from one that has no room to start.
+        self._dispatcher.placed(tune_controller._tune_controller._actor_manager.num_live_actors)
+        trials = tune_controller.get_trials()
+        return trials[-1] if trials and trials[-1].status == Trial.PENDING else None
+
+
+class Recorder(_Hook, tune.Callback):
+    def on_trial_result(
+        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
+    ) -> None:
+        self._dispatcher.take(trial.trial_id, result)
+
+    def on_trial_error(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        self._dispatcher.lost(trial.trial_id, cause_in(str(trial.get_error())))
+
+
+class EndStopper(_Hook, tune.Stopper):
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self._dispatcher.over
+
+
+def cause_in(error: str) -> str:
+    """The last exception in one of Ray's long reports; a killed process leaves none."""
+    raised = re.findall(r"^\w+(?:Error|Exception): .*", error, re.MULTILINE)
+    return raised[-1] if raised else "its worker died (killed, out of memory, or its node was lost)"

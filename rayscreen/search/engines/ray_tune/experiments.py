@@ -9,23 +9,28 @@ from typing import Any
 
 import ray
 from ray import tune
+from ray.util.metrics import Gauge
 
 from rayscreen.errors import RayscreenError
 from rayscreen.search.coordinator import Coordinator
-from rayscreen.search.engines.ray_tune import hooks
-from rayscreen.search.engines.ray_tune.dispatch import Dispatcher
-from rayscreen.search.engines.ray_tune.metrics import Metrics
-from rayscreen.search.engines.ray_tune.owner import OwnerHandle
-from rayscreen.search.engines.ray_tune.placement import Share, Wait, live_nodes, size_worker
-from rayscreen.search.engines.ray_tune.remote import SearchWorker
-from rayscreen.search.engines.ray_tune.session import (
-    Announce,
-    quiet_ray,
-    session_is_ours,
-    signals_kept,
+from rayscreen.search.engines.ray_tune.cluster import (
+    OwnerHandle,
+    WaitForRoom,
+    live_nodes,
+    size_worker,
 )
-from rayscreen.search.engines.ray_tune.settings import environment
+from rayscreen.search.engines.ray_tune.dispatch import (
+    BatchSearcher,
+    Dispatcher,
+    EndStopper,
+    RaceScheduler,
+    Recorder,
+    cause_in,
+)
+from rayscreen.search.engines.ray_tune.remote import SearchWorker
+from rayscreen.search.engines.ray_tune.settings import environment, quiet_ray, signals_kept
 from rayscreen.search.objective import Objective
+from rayscreen.search.records import Progress
 
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # The search has its own log,
@@ -38,16 +43,43 @@ _TUNE_SETTINGS = {
 _PROCESS_BYTES = 2**28  # Python with Ray, scikit-learn and numba loaded
 _MOST_BREAKDOWNS = 3  # in a row, without a finished trial between them
 
+_GAUGES = {
+    "trials_done": "Trials finished, in any way",
+    "trials_total": "Trials planned",
+    "best_score": "The best cross-validated score, with the metric's usual sign",
+    "screened_proved": "Mean share of samples proved fixed",
+    "screened_set_aside": "Mean share of samples set aside",
+    "store_bytes": "Size of the stored solutions",
+    "store_hit_rate": "Share of trials that started from another's solution",
+}
+
 
 def run_on_cluster(
-    coordinator: Coordinator, objective: Objective, cores: int | None, announce: Announce
+    coordinator: Coordinator,
+    objective: Objective,
+    cores: int | None,
+    announce: Callable[[str], None],
+    *,
+    own_session: bool,
+    holds_cores: bool,
 ) -> None:
-    """Run the coordinator's batches on at most `cores` cores of the connected cluster."""
+    """Run the coordinator's batches on at most `cores` cores of the connected cluster.
+
+    `own_session`: rayscreen made the connection, not the user. `holds_cores`: the caller is itself
+    a task, actor or trainable that Ray gave cores to.
+    """
     nodes, left = live_nodes(), coordinator.total - len(coordinator.results)
     worker = size_worker(_PROCESS_BYTES + coordinator.memory_needed(), left, cores, nodes)
-    wait = Wait(coordinator, worker, announce)
+    wait = WaitForRoom(coordinator, worker, announce, holds_cores)
     search = f"search-{secrets.token_hex(4)}"
-    coordinator.listeners.append(Metrics(search, objective))
+    config = {
+        "search": search,
+        "cpus": worker.cpus,
+        "memory": worker.memory,
+        "driver_node": ray.get_runtime_context().get_node_id(),
+        "log_to_stderr": own_session,
+    }
+    coordinator.listeners.append(_Gauges(search, objective))
     with (
         quiet_ray(),
         signals_kept(),
@@ -57,18 +89,8 @@ def run_on_cluster(
         _run_experiments(
             coordinator,
             lambda: Dispatcher(coordinator, owner, worker, cores, wait),
-            _worker_config(search, worker),
+            config,
         )
-
-
-def _worker_config(search: str, worker: Share) -> dict[str, Any]:
-    return {
-        "search": search,
-        "cpus": worker.cpus,
-        "memory": worker.memory,
-        "driver_node": ray.get_runtime_context().get_node_id(),
-        "log_to_stderr": session_is_ours(),
-    }
 
 
 def _run_experiments(
@@ -84,7 +106,7 @@ def _run_experiments(
             raise
         except Exception as error:
             breakdowns = 1 if len(coordinator.results) > done else breakdowns + 1
-            cause = repr(error) if "\n" not in str(error) else hooks.cause_in(str(error))
+            cause = repr(error) if "\n" not in str(error) else cause_in(str(error))
             if breakdowns == _MOST_BREAKDOWNS:
                 raise RayscreenError(f"Ray Tune keeps failing: {cause}") from error
             dispatcher.give_back_all(cause)
@@ -101,8 +123,8 @@ def _run_experiment(dispatcher: Dispatcher, config: dict[str, Any]) -> None:
             SearchWorker,
             param_space=config,
             tune_config=tune.TuneConfig(
-                search_alg=hooks.BatchSearcher(dispatcher),
-                scheduler=hooks.RaceScheduler(dispatcher),
+                search_alg=BatchSearcher(dispatcher),
+                scheduler=RaceScheduler(dispatcher),
                 num_samples=-1,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
@@ -110,9 +132,42 @@ def _run_experiment(dispatcher: Dispatcher, config: dict[str, Any]) -> None:
             run_config=tune.RunConfig(
                 name=config["search"],
                 storage_path=storage,
-                stop=hooks.EndStopper(dispatcher),
-                callbacks=[hooks.Recorder(dispatcher)],
+                stop=EndStopper(dispatcher),
+                callbacks=[Recorder(dispatcher)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
             ),
         ).fit()
+
+
+class _Gauges:
+    """A search's progress as Ray metrics, which Prometheus reads as ray_rayscreen_<name>."""
+
+    def __init__(self, search: str, objective: Objective) -> None:
+        self._tags = {"search": search}
+        self._objective = objective
+        self._gauges = {
+            name: Gauge(f"rayscreen_{name}", description, ("search",))
+            for name, description in _GAUGES.items()
+        }
+        self._scored = 0
+        self._proved = 0.0
+        self._set_aside = 0.0
+
+    def __call__(self, progress: Progress) -> None:
+        scored = [result for result in progress.latest if result.status == "ok"]
+        self._scored += len(scored)
+        self._proved += sum(result.screened_proved for result in scored)
+        self._set_aside += sum(result.screened_set_aside for result in scored)
+        values = {
+            "trials_done": progress.done,
+            "trials_total": progress.total,
+            "screened_proved": self._proved / max(self._scored, 1),
+            "screened_set_aside": self._set_aside / max(self._scored, 1),
+            "store_bytes": progress.store_bytes,
+            "store_hit_rate": progress.store_hit_rate,
+        }
+        if progress.leaders:
+            values["best_score"] = self._objective.shown(progress.leaders[0].score)
+        for name, value in values.items():
+            self._gauges[name].set(value, self._tags)

@@ -3,10 +3,8 @@
 import importlib
 import ipaddress
 import json
-import logging
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -15,13 +13,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from rayscreen.errors import RayscreenError
 from rayscreen.search.engines.ray_tune import settings
 from rayscreen.system.threads import available_cores
+
+if TYPE_CHECKING:
+    from rayscreen.search.coordinator import Coordinator
+    from rayscreen.search.objective import Objective
+    from rayscreen.search.records import SearchSettings
 
 Announce = Callable[[str], None]
 
@@ -91,11 +94,6 @@ def _obstacle() -> str | None:
     return None
 
 
-def session_is_ours() -> bool:
-    """Whether `ray_session` made the present connection, as opposed to the user."""
-    return sys.modules["ray"].get_runtime_context().namespace == _NAMESPACE
-
-
 @contextmanager
 def ray_session(
     address: str | None = None, workers: int | None = None, announce: Announce = print
@@ -123,6 +121,24 @@ def ray_session(
                 _shared.stack.close()
 
 
+def run(
+    coordinator: "Coordinator", objective: "Objective", search: "SearchSettings", announce: Announce
+) -> None:
+    """The Ray engine: each batch of candidates is a Ray Tune trial, on actors that are reused."""
+    with ray_session(search.address, search.workers, announce):
+        # The session imports Ray first, under its own settings and while the head starts.
+        from rayscreen.search.engines.ray_tune.experiments import run_on_cluster
+
+        run_on_cluster(
+            coordinator,
+            objective,
+            search.workers,
+            announce,
+            own_session=sys.modules["ray"].get_runtime_context().namespace == _NAMESPACE,
+            holds_cores=bool(reserved_cores()),
+        )
+
+
 def _open(address: str | None, workers: int | None, announce: Announce) -> ExitStack:
     with ExitStack() as stack:
         stack.enter_context(settings.environment({name: os.getenv(name) for name in _SET_BY_RAY}))
@@ -133,40 +149,10 @@ def _open(address: str | None, workers: int | None, announce: Announce) -> ExitS
         return stack.pop_all()
 
 
-@contextmanager
-def quiet_ray() -> Iterator[None]:
-    """Silence Ray's loggers. It resets their levels as it loads, so this filters their handlers."""
-    _import_ray()
-    with ExitStack() as stack:
-        for handler in logging.getLogger("ray").handlers:
-            silence = logging.Filter("no such logger")
-            handler.addFilter(silence)
-            stack.callback(handler.removeFilter, silence)
-        yield
-
-
-@contextmanager
-def signals_kept() -> Iterator[None]:
-    """Undo the signal handlers that `ray.init` and Tune install."""
-    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGUSR1")]
-    handlers = {number: signal.getsignal(number) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            if handler is not None and threading.current_thread() is threading.main_thread():
-                signal.signal(number, handler)
-
-
-def _import_ray() -> Any:
-    with settings.environment(settings.IMPORT_SETTINGS):
-        return importlib.import_module("ray")
-
-
 def _start_local(stack: ExitStack, workers: int | None, announce: Announce) -> None:
     cores = available_cores()
     head = stack.enter_context(_head_process(min(workers or cores, cores)))
-    stack.enter_context(quiet_ray())
+    stack.enter_context(settings.quiet_ray())
     _prepare_driver(announce)
     assert head.stdout is not None
     started = json.loads(head.stdout.readline() or '{"error": "its head process died"}')
@@ -244,7 +230,7 @@ def _join(stack: ExitStack, address: str, announce: Announce) -> None:
             socket.create_connection(_host_and_port(address), _CONNECT_SECONDS).close()
         except OSError as error:
             raise RayscreenError(f"no Ray cluster answers at {address}: {error}") from error
-    stack.enter_context(quiet_ray())
+    stack.enter_context(settings.quiet_ray())
     dashboard = _connect(stack, address, None)
     where = f"; dashboard: http://{dashboard} (log in with its token)" if dashboard else ""
     announce(f"Joined the Ray cluster at {address}{where}")
@@ -252,12 +238,12 @@ def _join(stack: ExitStack, address: str, announce: Announce) -> None:
 
 def _connect(stack: ExitStack, address: str, runtime_env: dict[str, Any] | None) -> str | None:
     """Connect until `stack` closes, and return the dashboard's address."""
-    ray = _import_ray()
+    ray = settings.import_ray()
     host, _, port = address.rpartition(":")
     target = f"{_LITERAL_LOOPBACK}:{port}" if host in _LOOPBACK_NAMES else address
     stack.callback(ray.shutdown)
     try:
-        with signals_kept():
+        with settings.signals_kept():
             context = ray.init(
                 target, namespace=_NAMESPACE, runtime_env=runtime_env, log_to_driver=False
             )

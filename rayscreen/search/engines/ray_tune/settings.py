@@ -1,18 +1,22 @@
-"""The environment under which Ray stays on this machine and asks for a token.
+"""The settings under which Ray stays on this machine, asks for a token and leaves no trace.
 
 By default a Ray head listens on the network, asks cloud metadata addresses where it runs and posts
-a usage report. Nothing here imports Ray, which reads some of these variables on import.
+a usage report. Importing this does not import Ray, which reads some of these variables on import.
 """
 
+import importlib
+import logging
 import os
 import secrets
+import signal
 import sys
 import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 # Ray's longest socket path adds 85 bytes to the temp folder, and macOS allows 103 in all.
 _LONGEST_TEMP_FOLDER = 18
@@ -113,3 +117,33 @@ def _forget_token() -> None:
     """Ray keeps the first token that it reads, which the next cluster would refuse."""
     if (core := sys.modules.get("ray._raylet")) is not None:
         core.AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def quiet_ray() -> Iterator[None]:
+    """Silence Ray's loggers. It resets their levels as it loads, so this filters their handlers."""
+    import_ray()
+    with ExitStack() as stack:
+        for handler in logging.getLogger("ray").handlers:
+            silence = logging.Filter("no such logger")
+            handler.addFilter(silence)
+            stack.callback(handler.removeFilter, silence)
+        yield
+
+
+@contextmanager
+def signals_kept() -> Iterator[None]:
+    """Undo the signal handlers that `ray.init` and Tune install."""
+    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGUSR1")]
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(number, handler)
+
+
+def import_ray() -> Any:
+    with environment(IMPORT_SETTINGS):
+        return importlib.import_module("ray")

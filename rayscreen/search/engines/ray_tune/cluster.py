@@ -1,39 +1,51 @@
-"""What a worker asks of the cluster, how many such workers fit in it, and the wait for room."""
+"""A search's place in the cluster: room for its workers, and the actor that owns its solutions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import ray
+from ray import cloudpickle
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayscreen.errors import RayscreenError
 from rayscreen.search.coordinator import Coordinator
-from rayscreen.search.engines.ray_tune.session import Announce, reserved_cores
+from rayscreen.search.engines.ray_tune import remote
+from rayscreen.search.objective import Objective
+from rayscreen.search.store import SolutionStore
 from rayscreen.system import clock
 
 _USUAL_SECONDS = 2.0  # Ray finds room that is free well within this.
 
+cloudpickle.register_pickle_by_value(remote)
+
+_Owner = ray.remote(num_cpus=0)(remote.SolutionOwner)
+
 
 @dataclass(frozen=True)
-class Share:
+class Resources:
     """Cores and bytes, of a node or for a worker."""
 
     cpus: int
     memory: int
 
 
-def live_nodes() -> list[Share]:
+def live_nodes() -> list[Resources]:
     """The nodes that can run trials."""
     resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    nodes = [Share(int(own.get("CPU", 0)), int(own.get("memory", 0))) for own in resources]
+    nodes = [Resources(int(own.get("CPU", 0)), int(own.get("memory", 0))) for own in resources]
     return [node for node in nodes if node.cpus]
 
 
-def count_slots(worker: Share, nodes: list[Share]) -> int:
+def count_slots(worker: Resources, nodes: list[Resources]) -> int:
     return sum(min(node.cpus // worker.cpus, node.memory // worker.memory) for node in nodes)
 
 
-def size_worker(memory: int, candidates: int, cores: int | None, nodes: list[Share]) -> Share:
+def size_worker(
+    memory: int, candidates: int, cores: int | None, nodes: list[Resources]
+) -> Resources:
     """One core each, unless candidates or memory are too few to keep all `cores` busy that way."""
-    single = Share(1, memory)
+    single = Resources(1, memory)
     if not nodes:
         return single
     roomy = [node for node in nodes if node.memory >= memory]
@@ -46,16 +58,23 @@ def size_worker(memory: int, candidates: int, cores: int | None, nodes: list[Sha
     usable = sum(node.cpus for node in roomy)
     workers = min(count_slots(single, roomy), candidates)
     cpus = min(min(usable, cores or usable) // workers, min(node.cpus for node in roomy))
-    return Share(max(cpus, 1), memory)
+    return Resources(max(cpus, 1), memory)
 
 
-class Wait:
+class WaitForRoom:
     """A search's wait for room for any worker: it says what for, and ends with the time budget."""
 
-    def __init__(self, coordinator: Coordinator, worker: Share, announce: Announce) -> None:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        worker: Resources,
+        announce: Callable[[str], None],
+        holds_cores: bool,
+    ) -> None:
         self._coordinator = coordinator
         self._worker = worker
         self._announce = announce
+        self._holds_cores = holds_cores
         self._seconds = 0.0
         self._updated = clock.now()
         self._cause: str | None = None
@@ -71,7 +90,7 @@ class Wait:
             return None
         if self._cause is None:
             self._cause = self._describe()
-            if reserved_cores():
+            if self._holds_cores:
                 return RayscreenError(
                     "this task, actor or trainable holds cores itself, so it could wait for ever "
                     f"for {self._cause}; the local engine runs on the cores that it holds"
@@ -93,3 +112,57 @@ class Wait:
             f"{need} on one Ray node (free in the cluster: {free.get('CPU', 0):g} of {cores} "
             f"cores and {free.get('memory', 0) / 2**30:.2f} GiB)"
         )
+
+
+class OwnerHandle:
+    """The driver's hold on the solutions' owner.
+
+    The payloads in `store` are batch numbers, which the actor maps to references.
+    The driver puts the code and the data, once, so they last as long as the search does.
+    """
+
+    _actor: Any
+    _ping: ray.ObjectRef
+
+    def __init__(self, search: str, objective: Objective, store: SolutionStore) -> None:
+        self._search = search
+        self._store = store
+        self._inputs = [ray.put(remote.pack()), ray.put(serialise(objective))]
+        self._start()
+        store.on_evict = self.drop
+
+    def drop(self, batch: int) -> None:
+        self._actor.drop.remote(batch)
+
+    def replace_if_dead(self) -> None:
+        """Never blocks: it looks at the answer to the last call, and makes the next."""
+        if not ray.wait([self._ping], timeout=0)[0]:
+            return
+        try:
+            ray.get(self._ping)
+            self._ping = self._actor.find.remote([])
+        except ray.exceptions.RayError:
+            self._store.clear()
+            ray.kill(self._actor)
+            self._start()
+
+    def close(self) -> None:
+        ray.kill(self._actor)
+        self._inputs.clear()
+
+    def _start(self) -> None:
+        # On the driver's node, since the search cannot outlive that one anyway.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        options = _Owner.options(name=self._search, get_if_exists=True, scheduling_strategy=here)
+        self._actor = options.remote(self._search, self._inputs)
+        self._ping = self._actor.find.remote([])
+
+
+def serialise(value: object) -> bytes:
+    """As bytes, which a worker unpickles only after it has checked its libraries."""
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise RayscreenError(
+            f"the estimator, scorer and space must be picklable to reach Ray's workers: {error}"
+        ) from error

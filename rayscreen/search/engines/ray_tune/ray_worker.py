@@ -21,7 +21,7 @@ from rayscreen.system.threads import blas_threads
 _STORE_SECONDS = 5.0  # Beyond this, solving from cold is quicker than waiting.
 
 
-class Worker:
+class RayWorker:
     def __init__(self, config: dict[str, Any], objective: bytes, session: Path, code: Path) -> None:
         self._search = config["search"]
         self._owner: Any = None
