@@ -30,7 +30,7 @@ class KernelType:
     of_distance: Callable[[Array, float], Array] | None = None
     of_dots: Callable[[Array, "Kernel", Points, "KernelColumns"], Array] | None = None
     unit_diagonal: bool = False  # K(x, x) = 1
-    compiled: bool = False  # `tiles` has loops for it on dense points
+    compiled: bool = False  # `tiles` has loops for it, which so far compute exp(−γ distance)
     raw_features: bool = False  # scaling its columns would change their meaning
     in_sklearn: bool = False  # `pairwise_kernels` knows it by this name
 

@@ -1,26 +1,39 @@
-"""What the five estimators share. A family adds its parameters and `train`."""
+"""What the five estimators share, and what the two classifiers add to it.
+
+A family supplies its parameters and `train`.
+"""
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from contextlib import nullcontext
+from collections.abc import Hashable, Mapping
+from itertools import combinations
 from typing import Any, ClassVar, Self
 
-from sklearn.base import BaseEstimator, is_classifier
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, is_classifier
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from rayscreen.deploy.kernel import Array, Kernel, Points, kernel_type
 from rayscreen.deploy.machine import Machine
-from rayscreen.models.inputs import ACCEPTED, is_ready, training_set
-from rayscreen.models.parameters import PARAMETERS, check_parameter
-from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
+from rayscreen.errors import RayscreenError
+from rayscreen.models.parameters import PARAMETERS, POSITIVE, check_parameter
+from rayscreen.models.training import (
+    ACCEPTED,
+    Fit,
+    TrainContext,
+    TrainingSet,
+    Workspace,
+    is_ready,
+    training_set,
+)
 from rayscreen.qp.gram import DEFAULT_BUDGET
 from rayscreen.qp.problem import Options, Problem, Solution
 from rayscreen.qp.screening import Constants
 from rayscreen.qp.solve import polished, solve
 from rayscreen.qp.thresholds import TINY
-from rayscreen.system.threads import own_threads
+from rayscreen.system.threads import fit_threads
 
 # The loosest tolerance, as a share of the target's spread. Beyond it a solve may accept its start,
 # and the model then depends on the neighbour. The default still holds on a standardised target.
@@ -49,10 +62,9 @@ class ScreenedEstimator(BaseEstimator, ABC):
         data = self.prepare(X, y, sample_weight)
         megabytes = getattr(self, "cache_size", None)
         workspace = Workspace(DEFAULT_BUDGET if megabytes is None else int(megabytes * 2**20))
-        # Only a large factorisation or a wide linear problem keeps BLAS's own threads busy.
-        rows, features = data.X.shape
-        large = features > 500 if self.kernel == "linear" else self.factorises and rows > 1500
-        with nullcontext(1) if large else own_threads() as threads:
+        (rows, features), linear = data.X.shape, self.kernel == "linear"
+        factorised = rows if self.factorises and not linear else 0
+        with fit_threads(factorised, features if linear else 0) as threads:
             fit = self.train(data, TrainContext(threads=threads, workspace=workspace))
         if getattr(self, "verbose", False):
             for solution in fit.solutions:
@@ -160,8 +172,16 @@ class ScreenedEstimator(BaseEstimator, ABC):
         check_is_fitted(self, "machine_")
         return self.machine_.expansion(validate_data(self, X, reset=False, **ACCEPTED))
 
-    def _linear_weights(self) -> Array:
-        """For `coef_`: a row of feature weights for each of the expansion's outputs."""
+    def _adopt_support(self, data: TrainingSet, support: Array, vectors: Points = None) -> None:
+        """`vectors` are those rows of the data, if the machine has a copy to share."""
+        self.support_ = data.rows[support].astype(np.int32)
+        if self.kernel == "precomputed":
+            vectors = np.empty((0, 0))
+        self.support_vectors_ = data.X[support] if vectors is None else vectors
+
+    @property
+    def coef_(self) -> Array:
+        """A row of feature weights for each function, bound or plane; for the linear kernel."""
         check_is_fitted(self, "machine_")
         if self.machine_.expansion.vectors is not None:
             raise AttributeError("coef_ is only available when using a linear kernel")
@@ -172,3 +192,38 @@ class ScreenedEstimator(BaseEstimator, ABC):
         tags.input_tags.pairwise = self.kernel == "precomputed"
         tags.input_tags.sparse = True
         return tags
+
+
+def class_pairs(data: TrainingSet) -> list[tuple[int, int]]:
+    """One against one, in LIBSVM's order."""
+    assert data.classes is not None
+    return list(combinations(range(len(data.classes)), 2))
+
+
+class PairwiseClassifier(ClassifierMixin, ScreenedEstimator):
+    class_weight: Mapping[Any, float] | str | None
+    decision_function_shape: str
+    classes_: Array
+
+    def decision_function(self, X: Any) -> Array:
+        """As scikit-learn's SVC: shape (n,) for two classes, else (n, classes) or (n, pairs)."""
+        outputs = self._outputs(X)
+        if self.decision_function_shape == "ovo" and len(self.classes_) > 2:
+            return self.machine_.margins(outputs)
+        return self.machine_.decision_function(outputs)
+
+    def adopt(self, data: TrainingSet, fit: Fit) -> Self:
+        self.class_weight_ = self._class_weights(data)
+        return super().adopt(data, fit)
+
+    def _class_weights(self, data: TrainingSet) -> Array:
+        assert data.classes is not None
+        if self.class_weight is None:
+            return np.ones(len(data.classes))
+        if isinstance(self.class_weight, Mapping) and not all(
+            map(POSITIVE.accepts, self.class_weight.values())
+        ):
+            raise RayscreenError(
+                f"each class_weight must be {POSITIVE.wanted}, not {self.class_weight!r}"
+            )
+        return compute_class_weight(self.class_weight, classes=data.classes, y=data.classes[data.y])

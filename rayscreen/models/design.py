@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rayscreen.compiled.tiles import DOUBLE, QUICK, SINGLE, Precision, is_compiled
-from rayscreen.deploy.kernel import Array, Kernel, is_sparse
+from rayscreen.deploy.kernel import Array, Kernel
 from rayscreen.deploy.machine import Expansion
 from rayscreen.models.training import TrainingSet
 from rayscreen.qp.gram import Buffers, MatrixGram, Sample, kernel_gram
@@ -59,6 +59,4 @@ def expansion(
     if kernel.name == "linear":
         return Expansion(kernel, None, np.array([each.w for each in solutions]).T, intercepts)
     support = np.nonzero(duals[:, 0] if len(solutions) == 1 else duals.any(axis=1))[0]
-    points = data.rows if kernel.name == "precomputed" else data.X
-    vectors = points[support] if is_sparse(points) else points.take(support, axis=0)
-    return Expansion(kernel, vectors, duals.take(support, axis=0), intercepts)
+    return Expansion(kernel, data.vectors(kernel, support), duals.take(support, axis=0), intercepts)

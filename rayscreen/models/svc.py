@@ -8,7 +8,7 @@ import numpy as np
 from rayscreen.compiled.tiles import Precision
 from rayscreen.deploy.kernel import Array, Kernel
 from rayscreen.deploy.machine import Machine
-from rayscreen.models.classifier import PairwiseClassifier, class_pairs
+from rayscreen.models.base import PairwiseClassifier, class_pairs
 from rayscreen.models.design import Design, expansion, precision_for
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, stacked
 from rayscreen.qp.gram import Buffers, Sample
@@ -77,9 +77,8 @@ class SVC(PairwiseClassifier):
         duals, n_classes = _duals(data, fit.solutions), len(self.classes_)
         support = np.flatnonzero(duals.any(axis=1))
         support = support[np.argsort(data.y[support], kind="stable")]
-        labels, precomputed = data.y[support], self.kernel == "precomputed"
-        self.support_ = data.rows[support].astype(np.int32)
-        self.support_vectors_ = np.empty((0, 0)) if precomputed else data.X[support]
+        self._adopt_support(data, support)
+        labels = data.y[support]
         self.n_support_ = np.bincount(labels, minlength=n_classes).astype(np.int32)
         # LIBSVM's layout: a vector's column holds its coefficients against each other class.
         pairs = np.array(class_pairs(data))
@@ -94,7 +93,7 @@ class SVC(PairwiseClassifier):
     @property
     def coef_(self) -> Array:
         """The features' weights, shape (pairs, n_features); for the linear kernel only."""
-        return self._linear_weights() * self._sign
+        return super().coef_ * self._sign
 
     @property
     def _sign(self) -> int:

@@ -5,7 +5,6 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from rayscreen.deploy.kernel import Array
 from rayscreen.deploy.machine import Machine
 from rayscreen.models.base import ScreenedEstimator
 from rayscreen.models.design import Design, expansion, precision_for
@@ -73,10 +72,7 @@ class SVR(RegressorMixin, ScreenedEstimator):
         merged, place = self._merged(data)
         a = fit.solutions[0].a[place] * (data.weights / merged.weights[place])
         support = np.flatnonzero(a)
-        self.support_ = data.rows[support].astype(np.int32)
-        self.support_vectors_ = (
-            np.empty((0, 0)) if self.kernel == "precomputed" else data.X[support]
-        )
+        self._adopt_support(data, support)
         self.n_support_ = np.array([len(support)], np.int32)
         self.dual_coef_ = a[None, support]
         self.intercept_ = fit.machine.expansion.intercepts
@@ -87,11 +83,6 @@ class SVR(RegressorMixin, ScreenedEstimator):
     def _merged(self, data: TrainingSet) -> tuple[TrainingSet, Any]:
         """The rows to solve for, and the index that takes their values back to `data`'s rows."""
         return (self.kernel != "precomputed" and data.distinct) or (data, slice(None))
-
-    @property
-    def coef_(self) -> Array:
-        """The features' weights, shape (1, n_features); for the linear kernel only."""
-        return self._linear_weights()
 
     def to_sklearn(self) -> Any:
         """A plain scikit-learn estimator with the same predictions."""

@@ -1,5 +1,9 @@
-"""What goes into and comes out of training, for one fit or for the many of a search."""
+"""What goes into and comes out of training, for one fit or for the many of a search.
 
+A user's arrays are validated once, into a `TrainingSet`. With a `TrainContext` it gives a `Fit`.
+"""
+
+import copy
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -9,15 +13,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 import scipy.sparse
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, validate_data
 
-from rayscreen.deploy.kernel import Array, Points, is_sparse
+from rayscreen.deploy.kernel import Array, Kernel, Points, dense, is_sparse
 from rayscreen.deploy.machine import Machine
+from rayscreen.errors import RayscreenError
 from rayscreen.qp.gram import DEFAULT_BUDGET, Buffers, Sample
 from rayscreen.qp.problem import Solution, Start
 from rayscreen.qp.screening import Constants
 from rayscreen.qp.thresholds import TINY
 
 T = TypeVar("T")
+
+ACCEPTED: dict[str, Any] = {"accept_sparse": "csr", "dtype": np.float64, "order": "C"}
+# Squares and sums of such values stay finite in float64.
+_LARGEST = 1e100
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +49,11 @@ class TrainingSet:
     classes: Array | None = None
     held_out: Points | None = None
     feature_names: Array | None = None
+
+    def vectors(self, kernel: Kernel, index: Array) -> Points:
+        """These rows as an `Expansion` holds them."""
+        points = self.rows if kernel.name == "precomputed" else self.X
+        return points[index] if is_sparse(points) else points.take(index, axis=0)
 
     @cached_property
     def sample(self) -> Sample:
@@ -87,6 +104,76 @@ def stacked(X: Points, held_out: Points | None) -> Sample:
     parts = [X, held_out]
     points = scipy.sparse.vstack(parts, format="csr") if is_sparse(X) else np.vstack(parts)
     return Sample(points, X.shape[0])
+
+
+def training_set(
+    estimator: BaseEstimator, X: Any, y: Any, sample_weight: Any, held_out: Any
+) -> TrainingSet:
+    classifier, probe = is_classifier(estimator), copy.copy(estimator)
+    X, y = validate_data(probe, X, y, y_numeric=not classifier, **ACCEPTED)
+    n_given, n_features = X.shape
+    precomputed = estimator.kernel == "precomputed"
+    if precomputed and n_given != n_features:
+        raise RayscreenError(f"a precomputed kernel must be a square matrix, not {X.shape}")
+    weights = check_sample_weight(sample_weight, n_given)
+    rows = np.flatnonzero(weights)
+    # Sparse arithmetic is slower than dense unless nine entries in ten are zero.
+    keep_sparse = is_sparse(X) and not precomputed and X.nnz < 0.1 * n_given * n_features
+    X = _stored(X if len(rows) == n_given else X[rows], keep_sparse)
+    if held_out is not None:
+        held_out = _stored(validate_data(probe, held_out, reset=False, **ACCEPTED), keep_sparse)
+    if precomputed and len(rows) < n_given:
+        X, held_out = X[:, rows], None if held_out is None else held_out[:, rows]
+    y, classes = _labels(y, rows) if classifier else (y[rows].astype(np.float64), None)
+    for name, values in (("X", X.data if keep_sparse else X), ("y", y)):
+        if values.size and not -_LARGEST < values.min() <= values.max() < _LARGEST:
+            raise RayscreenError(f"{name} has NaN or values beyond ±{_LARGEST:g}: rescale it")
+    names = getattr(probe, "feature_names_in_", None)
+    return TrainingSet(X, y, weights[rows], rows, n_given, n_features, classes, held_out, names)
+
+
+def is_ready(estimator: BaseEstimator, X: Any) -> bool:
+    """Whether validation would pass these rows unchanged. It takes longer than predicting one."""
+    fitted = vars(estimator)
+    return (
+        type(X) is np.ndarray
+        and X.dtype == np.float64
+        and X.flags.c_contiguous
+        and X.shape[1:] == (fitted.get("n_features_in_"),)
+        and "feature_names_in_" not in fitted
+        and X.size > 0
+        and bool(np.isfinite(X).all())
+    )
+
+
+def _stored(X: Points, sparse: bool) -> Points:
+    return scipy.sparse.csr_array(X) if sparse else np.ascontiguousarray(dense(X))
+
+
+def _labels(y: Array, rows: Array) -> tuple[Array, Array]:
+    check_classification_targets(y)
+    classes, codes = np.unique(y[rows], return_inverse=True)
+    if len(classes) < 2:
+        raise RayscreenError("a classifier needs two classes or more, but the rows have 1 class")
+    return codes, classes
+
+
+def check_sample_weight(sample_weight: Any, size: int) -> Array:
+    """`size` finite weights from 0, not all zero. None gives ones, and a number is repeated."""
+    if sample_weight is None:
+        return np.ones(size)
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(size, sample_weight)
+    weights = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weights.shape != (size,):
+        raise RayscreenError(f"sample_weight has shape {weights.shape}; expected {(size,)}")
+    if weights.min() < 0:
+        raise RayscreenError("sample_weight has negative values")
+    if not weights.any():
+        raise RayscreenError("sample_weight must contain at least one non-zero weight")
+    return weights
 
 
 class Workspace:

@@ -9,10 +9,9 @@ from sklearn.base import RegressorMixin
 
 from rayscreen.deploy.kernel import Array
 from rayscreen.deploy.machine import Machine
-from rayscreen.models.features import Features
-from rayscreen.models.hat import Hat, Hats
 from rayscreen.models.training import Fit, TrainContext, TrainingSet
-from rayscreen.models.twin_base import TwinEstimator, TwinFit
+from rayscreen.models.twin_base import Features, TwinEstimator, TwinFit
+from rayscreen.models.twin_matrices import Hat, Hats
 from rayscreen.qp.gram import Buffers
 from rayscreen.qp.problem import Problem, Solution
 
@@ -111,10 +110,9 @@ class TwinRegressor(RegressorMixin, TwinEstimator):
         epsilons = (self.epsilon if e is None else e for e in (self.epsilon1, self.epsilon2))
         solutions, functions = [], []
         for index, bound in enumerate(self._bounds(*self._penalties(), *epsilons)):
-            for hat in regression.hats.forms(float(self.ridge), bound.C / regression.spread):
-                solution = self._solve(regression.problem(hat, bound), context, index)
-                if not self._has_stalled(solution):
-                    break
+            hats = regression.hats.forms(float(self.ridge), bound.C / regression.spread)
+            problem = partial(regression.problem, bound=bound)
+            hat, solution = self._solve_in_turn(hats, problem, context, index)
             solutions.append(solution)
             functions.append(regression.function(hat, bound, solution))
         weights, intercepts = (np.array(part).T for part in zip(*functions, strict=True))

@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rayscreen.deploy.kernel import Array
 from rayscreen.deploy.machine import Machine
-from rayscreen.models.classifier import PairwiseClassifier, class_pairs
-from rayscreen.models.features import Features
+from rayscreen.models.base import PairwiseClassifier, class_pairs
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
-from rayscreen.models.twin_base import TwinEstimator, TwinFit
-from rayscreen.models.whitening import STORED_ROWS, Factor, Whitening, grams_of
+from rayscreen.models.twin_base import Features, TwinEstimator, TwinFit
+from rayscreen.models.twin_matrices import STORED_ROWS, Factor, Whitening, grams_of
 from rayscreen.qp.gram import DEFAULT_BUDGET
-from rayscreen.qp.problem import Gram, Problem, Solution
+from rayscreen.qp.problem import Gram, Problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +123,8 @@ class TWSVM(PairwiseClassifier, TwinEstimator):
             for opponent in planes.opponents(label, weights, float(self.ridge), budget):
                 index, second = position[label, opponent.label], label > opponent.label
                 hi = self._penalties()[second] * weights[planes.members(opponent.label)]
-                solutions[index] = self._push(opponent, hi, context, index)
+                dual = partial(_dual, hi=hi)
+                _, solutions[index] = self._solve_in_turn(opponent.grams, dual, context, index)
                 normal = opponent.factor.weights(opponent.factor.project(solutions[index]))
                 normals[:, index] = _unit(normal if second else -normal)
             if solutions[index].timed_out:
@@ -136,14 +137,10 @@ class TWSVM(PairwiseClassifier, TwinEstimator):
         ordered = tuple(solutions[index] for index in range(len(sides)))
         return TwinFit(machine, ordered, outputs, features.basis)
 
-    def _push(self, opponent: _Opponent, hi: Array, context: TrainContext, index: int) -> Solution:
-        """Solve the dual of (14)."""
-        for gram in opponent.grams:
-            problem = Problem(gram, np.ones(len(hi)), 0.0, 0 * hi, hi, equality=False)
-            solution = self._solve(problem, context, index)
-            if not self._has_stalled(solution):
-                break
-        return solution
+
+def _dual(gram: Gram, hi: Array) -> Problem:
+    """Of (14)."""
+    return Problem(gram, np.ones(len(hi)), 0.0, 0 * hi, hi, equality=False)
 
 
 def _unit(plane: Array) -> Array:

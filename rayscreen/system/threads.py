@@ -1,10 +1,16 @@
-"""Sharing the cores between our own threads and those of BLAS."""
+"""The thread policy: how the cores are shared between our own threads and those of BLAS.
+
+BLAS's workers spin while they wait, which on a busy machine slows small calls a hundredfold. So
+it is held to one thread while ours run: `own_threads` for one job, `worker_pool` for many at once.
+It keeps its threads only for a lone fit that has work for them (`fit_threads`), and in a Ray
+worker, whose cores are reserved (`blas_threads`).
+"""
 
 import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -14,6 +20,9 @@ import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that the controll
 from threadpoolctl import ThreadpoolController
 
 _NANOSECONDS_FOR_A_THREAD = 400_000
+# Beyond these sizes, a fit keeps BLAS's own threads busy.
+_MANY_FACTORISED_ROWS = 1500
+_MANY_LINEAR_FEATURES = 500
 
 _lock = threading.RLock()
 _limiters: list[Any] = []  # of the process-wide limits, oldest first
@@ -94,7 +103,6 @@ def _limit_new_thread() -> None:
 def own_threads() -> Iterator[int]:
     """Hold BLAS to one thread, and yield how many threads we may run in its place.
 
-    Its workers spin while they wait, which on a busy machine slows small calls a hundredfold.
     Its own limit is how users and schedulers say how many cores are ours.
     """
     # A limit holds for every BLAS, whereas some, such as cvxopt's, only ever have one thread.
@@ -103,6 +111,19 @@ def own_threads() -> Iterator[int]:
     allowed = max(limits, default=available_cores())
     with blas_threads(1):
         yield min(allowed, available_cores())
+
+
+def fit_threads(factorised_rows: int, linear_features: int) -> AbstractContextManager[int]:
+    """`own_threads`, unless a large factorisation or a wide linear problem does better by BLAS."""
+    large = factorised_rows > _MANY_FACTORISED_ROWS or linear_features > _MANY_LINEAR_FEATURES
+    return nullcontext(1) if large else own_threads()
+
+
+@contextmanager
+def worker_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads for as many fits at once, each with one thread of BLAS."""
+    with blas_threads(1), thread_pool(workers) as pool:
+        yield pool
 
 
 def threads_for(count: int, cost: float, threads: int) -> int:

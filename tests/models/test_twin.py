@@ -9,8 +9,8 @@ from scipy import sparse
 
 from rayscreen import TSVR, TWSVR
 from rayscreen.errors import RayscreenError
-from rayscreen.models.features import FULL_BASIS_ROWS, basis_size
 from rayscreen.models.training import TrainContext
+from rayscreen.models.twin_base import FULL_BASIS_ROWS, basis_size
 from tests.models.twin_primals import KERNEL_PARAMETERS, bound_functions, kernel_matrix, with_ones
 
 UNEQUAL = {"C1": 0.4, "C2": 3.0, "epsilon1": 0.05, "epsilon2": 0.2, **KERNEL_PARAMETERS}
