@@ -97,7 +97,7 @@ def _export(arguments: argparse.Namespace) -> int:
 
 def _report(arguments: argparse.Namespace) -> int:
     from rayscreen.runs.folder import run_folders
-    from rayscreen.runs.report.build import write_report
+    from rayscreen.runs.report.page import write_report
 
     for folder in run_folders(arguments.folder) or [arguments.folder]:
         print(printable(f"Wrote {write_report(folder)}"))

@@ -27,7 +27,7 @@ from rayscreen.runs.interrupts import interrupts
 from rayscreen.runs.job import Job
 from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.package import build_predictor
-from rayscreen.runs.report.build import write_report
+from rayscreen.runs.report.page import write_report
 from rayscreen.search.records import SearchOutcome
 from rayscreen.search.space import Edge
 from rayscreen.search.trial import out_of_fold

@@ -20,7 +20,7 @@ import rayscreen
 from benchmarks.common import Array, Row, load, timed
 from rayscreen.cli.main import main
 from rayscreen.models.registry import MODELS
-from rayscreen.runs.export.runtime import open_session
+from rayscreen.runs.export.write import open_session
 from rayscreen.runs.tables.read import read_table
 from rayscreen.search.samplers import SAMPLERS
 

@@ -18,8 +18,7 @@ from rayscreen.deploy.machine import Expansion
 from rayscreen.deploy.region import nearest_distance
 from rayscreen.models.registry import MODELS
 from rayscreen.models.training import TrainContext
-from rayscreen.runs.export.runtime import open_session
-from rayscreen.runs.export.write import export_onnx
+from rayscreen.runs.export.write import export_onnx, open_session
 
 METRICS = {"rbf": "sqeuclidean", "laplacian": "cityblock"}
 GAMMA = 0.3

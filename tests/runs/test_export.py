@@ -17,9 +17,7 @@ from rayscreen.deploy.kernel import KERNELS, Kernel
 from rayscreen.deploy.modelfile import save
 from rayscreen.runs.encoder import TableEncoder
 from rayscreen.runs.export import model as onnx_model
-from rayscreen.runs.export.check import check_export
-from rayscreen.runs.export.runtime import open_session
-from rayscreen.runs.export.write import export_onnx
+from rayscreen.runs.export.write import check_export, export_onnx, open_session
 from rayscreen.runs.package import build_predictor
 from tests.deploy.samples import random_predictor, shop_table
 

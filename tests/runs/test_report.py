@@ -12,7 +12,7 @@ import pytest
 
 from rayscreen.errors import RayscreenError
 from rayscreen.runs import folder as files
-from rayscreen.runs.report.build import write_report
+from rayscreen.runs.report.page import write_report
 from rayscreen.runs.report.plot import Scale, number
 
 SCRIPT = "<script>window.ran=1</script>"
