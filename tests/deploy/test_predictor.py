@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from rayscreen.deploy import encoding
 from rayscreen.deploy.conventions import Conventions
-from rayscreen.deploy.inputs import match_columns
+from rayscreen.deploy.encoding import match_columns
 from rayscreen.errors import RayscreenError
 from tests.deploy.samples import random_predictor, shop_table
 

@@ -19,13 +19,13 @@ from python_calamine import (
 )
 
 from rayscreen.deploy.cells import fold, listing
-from rayscreen.deploy.spellings import DATE
+from rayscreen.deploy.conventions import DATE
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.layout import find_table
 from rayscreen.runs.tables.table import (
     MIN_ROWS,
-    Block,
     ReadOptions,
+    RowBlock,
     RowSet,
     Samples,
     Source,
@@ -158,12 +158,12 @@ def _is_text(file: pq.ParquetFile, field: pa.Field) -> bool:
     return True
 
 
-def _parquet_blocks(file: pq.ParquetFile, order: list[int], skip: RowSet) -> Iterator[Block]:
+def _parquet_blocks(file: pq.ParquetFile, order: list[int], skip: RowSet) -> Iterator[RowBlock]:
     first = 1
     for batch in file.iter_batches(block_rows(len(order))):
         columns = [batch.column(at) for at in order]
         # Arrow cannot filter views.
         columns = [c.cast(pa.large_string()) if c.type == pa.string_view() else c for c in columns]
-        block = Block(np.arange(first, first + len(batch)), columns)
+        block = RowBlock(np.arange(first, first + len(batch)), columns)
         yield block.where(np.array([row not in skip for row in block.rows])) if skip else block
         first += len(batch)

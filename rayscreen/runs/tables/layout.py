@@ -1,77 +1,40 @@
-"""Find the table in a sheet of rows: its header, and the titles and footers around it."""
+"""Find the table in a sheet of rows: its header, the titles above it and the units below."""
 
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, dropwhile, islice, pairwise, repeat
-from statistics import median
 
 import numpy as np
-import pyarrow as pa
 
-from rayscreen.deploy.cells import MISSING_WORDS, fold
+from rayscreen.deploy.cells import fold
 from rayscreen.errors import RayscreenError
-from rayscreen.runs.tables.gaps import Gaps
-from rayscreen.runs.tables.summaries import TOTAL
+from rayscreen.runs.tables.rows import (
+    VALUE,
+    Gaps,
+    Shape,
+    fit_row,
+    is_comment,
+    name_rows,
+    non_blank,
+    to_blocks,
+    values_and_words,
+    without_footer,
+)
 from rayscreen.runs.tables.table import (
-    Block,
     ReadOptions,
     Row,
     RowSet,
     Samples,
     Source,
-    block_rows,
-    check_size,
     distinct_names,
-    keeps_empty_rows,
 )
 
 HEAD_ROWS = 400
-FOOTER_ROWS = 50
 NAMED_CELLS = 20_000  # how far to look for a model's names
-VALUE = re.compile(r"(?:[<>≤≥]=?)?[-+−($€£¥\s]*[.,]?\d(?:[-+\d.,:/'%)$€£\sTZ]|[eE][-+]?\d)*")
 UNIT = re.compile(r"|-+|units?|[(\[].*[)\]]")
-SUMMARY = re.compile(f"{TOTAL}|mean|average")
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What the data rows look like."""
-
-    width: int
-    filled: float
-    valued: list[int]  # the columns of numbers or dates
-    missing: frozenset[str]
-
-    @classmethod
-    def of(cls, head: list[Row], options: ReadOptions) -> "Shape":
-        """Judge by the later rows of the head, which are past any titles."""
-        sample = [cells for _, cells in head[len(head) // 2 :][:25]]
-        sample = [cells for cells in sample if len(_filled(cells)) > 1] or sample
-        widths = Counter(map(len, sample))
-        width = max(widths, key=lambda width: (widths[width], width))
-        check_size(0, width)
-        sample = [cells for cells in sample if len(cells) == width]
-        missing = frozenset({"", *MISSING_WORDS, *map(fold, options.missing)})
-        valued = []
-        for position, cells in enumerate(zip(*sample, strict=True)):
-            values, words = _split(cells, missing)
-            if values and len(values) >= len(words):
-                valued.append(position)
-        return cls(width, median(len(_filled(cells)) for cells in sample), valued, missing)
-
-    def split(self, cells: list[str]) -> tuple[list[str], list[str]]:
-        """A row's values and its words, in the columns where values belong."""
-        return _split([cells[at] for at in self.valued if at < len(cells)], self.missing)
-
-    def is_full(self, cells: list[str]) -> bool:
-        return 2 * len(cells) > self.width and 2 * len(_filled(cells)) > self.filled
-
-    def is_data(self, cells: list[str]) -> bool:
-        values, words = self.split(cells)
-        return self.is_full(cells) and bool(values) and not words and not _is_comment(cells)
 
 
 @dataclass(frozen=True)
@@ -97,20 +60,20 @@ def find_table(
         rows = dropwhile(lambda row: row[0] < (options.header or 0), rows)
     if skip := RowSet(options.skip):
         rows = (row for row in rows if row[0] not in skip)
-    gaps = Gaps(keeps_empty_rows(wanted))
+    gaps = Gaps(are_data=wanted is not None and len(wanted) == 1)
     rows = gaps.take_out(rows)
     head = list(islice(rows, HEAD_ROWS))
     if not head:
         raise RayscreenError(f"there is no row {options.header}" if options.header else "no data")
     top = _top_for_model(head, options, wanted) if wanted else _top(head, options)
     shape, body = top.shape, top.body
-    notes = [f"Skipped {_span(top.titles)} above the table."] if top.titles else []
+    notes = [f"Skipped {name_rows(top.titles)} above the table."] if top.titles else []
     if len(top.header) > 1:
         notes.append(f"Joined the names of rows {top.header[0][0]} and {top.header[1][0]}.")
     if top.header:
         body = _below_units(top, samples, notes)
         _check_width(top, body)
-    data = _without_footer(chain(body, rows), shape, body, samples, notes)
+    data = without_footer(chain(body, rows), shape, body, samples, notes)
     last = max((number for number, _ in head[: len(head) - len(body)]), default=0)
     data = gaps.settle(data, last, shape.width, notes)
     repeated = [cells for _, cells in head[len(top.titles) : len(head) - len(body)]]
@@ -191,7 +154,7 @@ def _two_rows(head: list[Row], at: int, shape: Shape) -> Top | None:
             continue
         upper, lower = ([" ".join(c.split()) for c in row] for _, row in head[first : first + 2])
         values, words = shape.split(lower)
-        if len(upper) != len(lower) or not any(upper[1:]) or _is_comment(upper):
+        if len(upper) != len(lower) or not any(upper[1:]) or is_comment(upper):
             continue
         counts = Counter(filter(None, lower))
         if first == at and (values or len(words) < 2):
@@ -251,7 +214,7 @@ def _check_width(top: Top, body: list[Row]) -> None:
     number, cells = top.header[-1]
     if len(body) > 1 and all(len(row) == top.shape.width for _, row in body[:10]):
         try:
-            _fit(number, body[0][1], top.names)
+            fit_row(number, body[0][1], top.names)
         except RayscreenError:
             raise RayscreenError(
                 f"row {number} was taken for the names, but has {len(cells)} fields where the rows "
@@ -260,55 +223,14 @@ def _check_width(top: Top, body: list[Row]) -> None:
             ) from None
 
 
-def to_blocks(
-    rows: Iterator[Row], names: Sequence[str], heading: Sequence[list[str]] = ()
-) -> Iterator[Block]:
-    """Turn rows into columns, a block at a time, refusing a row that does not fit the names."""
-    width, most = len(names), block_rows(len(names))
-    # Joined files repeat their names and units. But a short row of numbers may recur by chance.
-    repeats = [row for row in (list(names), *heading) if any(row)]
-    repeats = [row for row in repeats if width > 10 or not all(map(VALUE.fullmatch, row))]
-    while True:
-        numbers: list[int] = []
-        flat: list[str] = []
-        for number, cells in rows:
-            if len(cells) != width:
-                if _is_comment(cells):
-                    continue
-                cells = _fit(number, cells, names)
-            if cells not in repeats:
-                numbers.append(number)
-                flat += cells
-                if len(numbers) == most:
-                    break
-        if not numbers:
-            return
-        height = len(numbers)
-        order = np.arange(height * width).reshape(height, width).T.ravel()
-        by_column = pa.array(flat, pa.large_string()).take(order)
-        yield Block(np.array(numbers), [by_column.slice(j * height, height) for j in range(width)])
-
-
-def _fit(number: int, cells: list[str], names: Sequence[str]) -> list[str]:
-    """Add or remove empty fields at the end of a row, if no named column is affected."""
-    lacking = names[len(cells) :]
-    if _filled(cells[len(names) :]) or any(lacking) or (lacking and not any(names)):
-        raise RayscreenError(
-            f"row {number} has {len(cells)} fields where the table has {len(names)}: "
-            f"{' | '.join(cells)[:60]!r}; correct it, or give --skip {number}, "
-            "--delimiter or --header"
-        )
-    return cells[: len(names)] + [""] * len(lacking)
-
-
 def _find_header(head: list[Row], shape: Shape) -> int | None:
     rows = [cells for _, cells in head]
     start = next((at for at, cells in enumerate(rows) if shape.is_data(cells)), len(rows))
     if start < len(rows) - 1 and _is_axis(rows[start], rows[start + 1], shape):
         return start
     full = [at for at in range(start) if shape.is_full(rows[at])]
-    plain = [at for at in full if not _is_comment(rows[at]) or rows[at][0].strip() == "#"]
-    plain = [at for at in plain if len(rows[at]) <= shape.width or not _is_comment(rows[at])]
+    plain = [at for at in full if not is_comment(rows[at]) or rows[at][0].strip() == "#"]
+    plain = [at for at in plain if len(rows[at]) <= shape.width or not is_comment(rows[at])]
     # numpy.savetxt writes the names as the last comment.
     full = plain or [at for at in full[-1:] if len(_uncommented(rows[at])) == shape.width]
     if not shape.valued:
@@ -325,8 +247,10 @@ def _find_header(head: list[Row], shape: Shape) -> int | None:
 
     def merit(at: int) -> tuple[int, bool, bool]:
         touches_next = at + 1 < len(head) and head[at + 1][0] == head[at][0] + 1
-        is_wordy = not _split(rows[at], shape.missing)[0]  # unlike a logger's line about itself
-        return len(set(_filled(rows[at][: shape.width]))), is_wordy, touches_next
+        is_wordy = not values_and_words(rows[at], shape.missing)[
+            0
+        ]  # unlike a logger's line about itself
+        return len(set(non_blank(rows[at][: shape.width]))), is_wordy, touches_next
 
     if not named and start < len(rows) and _may_be_axis(rows[start], rows[start + 1 :], shape):
         number = head[start][0]
@@ -379,13 +303,13 @@ def _numbers(values: list[str]) -> np.ndarray:
 def _count_titles(head: list[Row], shape: Shape) -> int:
     for at, (_, cells) in enumerate(head):
         is_title = not shape.is_full(cells) and not shape.split(cells)[0]
-        if not is_title and (not _is_comment(cells) or shape.is_data(["0", *cells[1:]])):
+        if not is_title and (not is_comment(cells) or shape.is_data(["0", *cells[1:]])):
             return at
     return 0
 
 
 def _names(cells: list[str], body: list[Row], shape: Shape) -> list[str]:
-    if _is_comment(cells) and len(cells) > shape.width:
+    if is_comment(cells) and len(cells) > shape.width:
         cells = _uncommented(cells)
     names = [" ".join(cell.split()) for cell in cells]
     # R's write.table gives no name to the first column, which holds the row names.
@@ -397,7 +321,7 @@ def _names(cells: list[str], body: list[Row], shape: Shape) -> list[str]:
 
 def _complete_names(names: list[str], titles: list[Row]) -> None:
     """Take a lacking name from the row above, where a merged cell leaves it."""
-    if titles and len(_filled(titles[-1][1])) > 1 and len(titles[-1][1]) == len(names):
+    if titles and len(non_blank(titles[-1][1])) > 1 and len(titles[-1][1]) == len(names):
         names[:] = [name or above.strip() for name, above in zip(names, titles[-1][1], strict=True)]
 
 
@@ -417,69 +341,6 @@ def _is_units(body: list[Row], top: Top, after_units: bool) -> bool:
     return set(words).isdisjoint(cell.strip() for later in below for cell in later)
 
 
-def _without_footer(
-    rows: Iterator[Row], shape: Shape, head: list[Row], samples: Samples, notes: list[str]
-) -> Iterator[Row]:
-    tail = deque(islice(rows, FOOTER_ROWS))
-    for row in rows:
-        yield tail.popleft()
-        tail.append(row)
-    footer: list[Row] = []
-    while len(tail) > 1:
-        last = tail.pop()
-        above = [row for row in head if row[0] < tail[0][0]] + list(tail)
-        is_sample = last[0] in samples.rows or fold(_filled(last[1])[0]) in samples.labels
-        if is_sample or not _is_footer(last, above, shape):
-            tail.append(last)
-            break
-        footer.insert(0, last)
-    if footer:
-        notes.append(f"Skipped {_span(footer)} below the table.")
-    yield from tail
-
-
-def _is_footer(row: Row, above: list[Row], shape: Shape) -> bool:
-    number, cells = row
-    label, *rest = _filled(cells)
-    at = [cell.strip() for cell in cells].index(label)
-    labels = {earlier[at].strip() for _, earlier in above if at < len(earlier)}
-    if not _split([label], shape.missing)[1] or label in labels:
-        return False
-    is_apart = number > above[-1][0] + 1
-    if SUMMARY.fullmatch(fold(label).rstrip(":")):
-        # "Average" may be a rare category, unless the column holds names.
-        is_plain = fold(label) not in ("mean", "average") or 2 * len(labels) > len(above) > 20
-        return is_plain or is_apart or at in shape.valued
-    if rest or at > 0:
-        return not shape.split(cells)[0] and (len(cells) < shape.width or label.endswith(":"))
-    is_remark = is_apart or ":" in label or len(label.split()) > 3
-    return shape.width > 1 and (is_remark or at in shape.valued or len(cells) < shape.width)
-
-
-def _split(cells: Sequence[str], missing: frozenset[str]) -> tuple[list[str], list[str]]:
-    values, words = [], []
-    for cell in _filled(cells):
-        if VALUE.fullmatch(cell):
-            values.append(cell)
-        elif fold(cell) not in missing:
-            words.append(cell)
-    return values, words
-
-
-def _filled(cells: Sequence[str]) -> list[str]:
-    return list(filter(None, map(str.strip, cells)))
-
-
-def _is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith("#") and fold(cells[0]) not in MISSING_WORDS
-
-
 def _uncommented(cells: list[str]) -> list[str]:
     first = cells[0].lstrip("# ")
     return [first, *cells[1:]] if first else cells[1:]
-
-
-def _span(rows: list[Row]) -> str:
-    first, last = rows[0][0], rows[-1][0]
-    where = f"row {first}" if first == last else f"rows {first} to {last}"
-    return f"{where} ({_filled(rows[0][1])[0][:40]!r})"

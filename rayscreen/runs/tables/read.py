@@ -16,13 +16,13 @@ from python_calamine import CalamineError
 
 from rayscreen.deploy.cells import fold, listing
 from rayscreen.deploy.conventions import Conventions
-from rayscreen.deploy.inputs import match_columns
+from rayscreen.deploy.encoding import match_columns
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.binary import open_parquet, open_workbook
 from rayscreen.runs.tables.summaries import without_last_summary, without_summaries
 from rayscreen.runs.tables.table import (
-    Block,
     ReadOptions,
+    RowBlock,
     RowSet,
     Samples,
     Source,
@@ -32,8 +32,7 @@ from rayscreen.runs.tables.table import (
     find_columns,
 )
 from rayscreen.runs.tables.text import decode, open_text
-from rayscreen.runs.tables.trained import TrainedTypist
-from rayscreen.runs.tables.values import Typist
+from rayscreen.runs.tables.typist import TrainedTypist, Typist
 
 WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 DEFAULTS = ReadOptions()
@@ -165,7 +164,7 @@ def _samples(options: ReadOptions, request: Request | None) -> Samples:
     return Samples(RowSet(options.keep_rows), frozenset(map(fold, labels)))
 
 
-def _gather(source: Source) -> Block:
+def _gather(source: Source) -> RowBlock:
     blocks, n_rows = [], 0
     for block in source.blocks:
         n_rows += len(block.rows)
@@ -175,10 +174,10 @@ def _gather(source: Source) -> Block:
         raise RayscreenError("no data below the column names")
     pieces = zip(*(block.columns for block in blocks), strict=True)
     rows = np.concatenate([block.rows for block in blocks])
-    return Block(rows, list(map(pa.concat_arrays, pieces)))
+    return RowBlock(rows, list(map(pa.concat_arrays, pieces)))
 
 
-def _by_position(block: Block, request: Request) -> list[str]:
+def _by_position(block: RowBlock, request: Request) -> list[str]:
     """Name the columns of a file without a header after those of the training file."""
     columns = list(request.layout.get("columns", request.kinds))
     targets = request.layout.get("targets", [])
@@ -197,7 +196,7 @@ def _by_position(block: Block, request: Request) -> list[str]:
     )
 
 
-def _check_no_names(block: Block, names: list[str]) -> None:
+def _check_no_names(block: RowBlock, names: list[str]) -> None:
     """A header of other wavelengths than the model's must not be predicted as a sample."""
     for name, column in zip(names, block.columns, strict=False):
         if fold(str(column[0])) == fold(name) and any(map(str.isalpha, name)):

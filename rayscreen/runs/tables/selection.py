@@ -1,5 +1,6 @@
-"""From a table to what a search needs: the target, the features and the rows to use."""
+"""From a table to what a search needs: the target, the rows, and the features that can help."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from rayscreen.deploy.cells import listing
 from rayscreen.deploy.conventions import Conventions
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.table import (
+    ID_NAME,
     MAX_CATEGORIES,
     MAX_CELLS,
     MAX_COLUMNS,
@@ -19,16 +21,18 @@ from rayscreen.runs.tables.table import (
     find_column,
     find_columns,
 )
-from rayscreen.runs.tables.usefulness import (
-    ID_NAME,
-    Place,
-    find_leak,
-    looks_like_groups,
-    why_useless,
-)
 
 MAX_CLASSES = 100
 EXCEL_DAYS = (18_264, 73_051)  # 1950 to 2100
+
+GROUP_NAME = re.compile(r"(?i:(subject|patient|participant)[\W_]*)|.+#")
+QUANTITY_NAME = re.compile(
+    r"x|(?i:(.*[\W_])?(t|time|date|year|yr|quarter|month|week|day|hour|minute|second|period|age|step"
+    r"|cycle|epoch|dose|size|depth|length|distance|temp|temperature|count|rank)s?([\W_].*)?)"
+)
+LEAK_SHARE = 1e-3  # of the target's variance left unexplained
+LEAK_ROWS = 5_000
+LEAK_TERMS = 5
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ def select(table: Table, roles: Roles) -> Dataset:
     if roles.time and _may_count_days(frame[roles.time]):
         notes.append(f"If {roles.time!r} holds Excel's day numbers, give --dates {roles.time!r}.")
     duplicates = _duplicates(features, target, notes)
-    leak = find_leak(features, target, roles.classification)
+    leak = _find_leak(features, target, roles.classification)
     return Dataset(
         features=features,
         target=target,
@@ -233,8 +237,7 @@ def _choose_features(
     names = [name for name in roles.features or frame.columns if name not in barred]
     left_out = defaultdict(list, {"--drop": list(roles.drop)} if roles.drop else {})
     for name in () if roles.features else names:
-        # Judged on all rows: dropping some would break a run of row numbers.
-        reason = why_useless(name, table.frame[name], _place(table, name))
+        reason = _why_useless(table, name)
         is_sole = reason == "row ids" and len(names) == 1
         # An unreadable column is text for now, which says nothing about its use.
         is_doubtful = name in table.faults and not ID_NAME.fullmatch(name)
@@ -251,13 +254,6 @@ def _choose_features(
         )
     notes += [f"Left out {reason}." for reason in reasons]
     return names
-
-
-def _place(table: Table, name: str) -> Place:
-    if name != table.frame.columns[0]:
-        return "later"
-    has_header = not table.unnamed.issuperset(table.frame.columns)
-    return "index" if has_header and name in table.unnamed else "first"
 
 
 def _check_width(features: pd.DataFrame) -> None:
@@ -289,7 +285,7 @@ def _describe(features: pd.DataFrame, roles: Roles) -> list[str]:
         counts = (f"{name!r} ({count:,})" for name, count in gaps[gaps > 0].items())
         notes.append(f"Missing values, filled in within each fold: {listing(counts)}.")
     for name in () if roles.group else features.columns:
-        if looks_like_groups(name, features[name]):
+        if _looks_like_groups(name, features[name]):
             notes.append(f"{name!r} repeats: to score on unseen ones, give --group {name!r}.")
     return notes
 
@@ -305,3 +301,117 @@ def _duplicates(features: pd.DataFrame, target: np.ndarray, notes: list[str]) ->
 
 def _rows(count: int) -> str:
     return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def _why_useless(table: Table, name: str) -> str | None:
+    """The reason to leave a column out, if there is one."""
+    column = table.frame[name]  # All rows: dropping some would break a run of row numbers.
+    present = column.dropna() if column.hasnans else column
+    distinct = len(pd.unique(present.array))
+    is_text = column.dtype.kind in "OU"
+    if distinct == 0:
+        return "empty"
+    if distinct == 1 and not (is_text and column.hasnans):  # a mark or a blank is information
+        return "constant"
+    if is_text:
+        is_prose = distinct > MAX_CATEGORIES and present.str.count(" ").mean() >= 3
+        if is_prose or distinct == len(column) or distinct > max(30, len(present) / 2):
+            return "names or free text"
+    elif column.dtype.kind in "fiu" and distinct >= 0.9 * len(column):
+        values = present.to_numpy()
+        if np.all(values == np.round(values)) and _is_id(table, name, values):
+            return "row ids"
+    return None
+
+
+def _is_id(table: Table, name: str, values: np.ndarray) -> bool:
+    if ID_NAME.fullmatch(name):
+        return True
+    if name != table.frame.columns[0]:
+        return False
+    # R and pandas write their row names first, under a blank name.
+    if name in table.unnamed and not table.unnamed.issuperset(table.frame.columns):
+        return True
+    is_year = values[0] >= 1800 and values[-1] <= 2200
+    return bool(np.all(np.diff(values) == 1)) and not is_year and not QUANTITY_NAME.fullmatch(name)
+
+
+def _looks_like_groups(name: str, column: pd.Series) -> bool:
+    """Whether a column seems to say whose row each is."""
+    is_named = ID_NAME.fullmatch(name) or GROUP_NAME.fullmatch(name)
+    return bool(is_named) and 5 <= column.nunique() <= len(column) / 2
+
+
+def _find_leak(features: pd.DataFrame, target: np.ndarray, classification: bool) -> str | None:
+    """A warning that names the few columns, if any, which all but give the target away."""
+    step = -(-len(target) // LEAK_ROWS)
+    features, target = features.iloc[::step], target[::step]
+    numbers = features.select_dtypes("number")
+    if classification:
+        target = pd.factorize(target)[0].astype(np.float64)
+        names = _lookups(features, target)
+    else:
+        target = target / (np.abs(target).max() or 1)
+        names = _linear_terms(numbers, target) or _monotone(numbers, target)
+        names = names or _lookups(features.drop(columns=numbers.columns), target)
+    if not names:
+        return None
+    verb, them = ("determines", "it is") if len(names) == 1 else ("determine", "they are")
+    return (
+        f"{listing(map(repr, names))} {verb} the target almost exactly. Unless {them} known "
+        f"when you predict, the scores mean nothing: run again with --drop {','.join(names)!r}."
+    )
+
+
+def _unit_columns(frame: pd.DataFrame) -> np.ndarray:
+    values = frame.to_numpy(np.float64)
+    known = ~np.isnan(values)
+    values = np.where(known, values, 0)
+    values /= np.maximum(np.abs(values).max(axis=0), 1e-300)
+    values = known * (values - values.sum(axis=0) / np.maximum(known.sum(axis=0), 1))
+    return values / np.maximum(np.linalg.norm(values, axis=0), 1e-300)
+
+
+def _linear_terms(numbers: pd.DataFrame, target: np.ndarray) -> list[str]:
+    """Forward selection of a few columns whose weighted sum is the target."""
+    columns, goal = _unit_columns(numbers), _unit_columns(pd.DataFrame(target))[:, 0]
+    if not columns.size or not goal.any():
+        return []
+    rest, residual, chosen = columns.copy(), goal, []
+    # With few rows, a handful of many columns would fit anything.
+    for _ in range(min(LEAK_TERMS, len(goal) // 10)):
+        norms = np.maximum(np.linalg.norm(rest, axis=0), 1e-6)
+        chosen.append(int(np.argmax(np.abs(residual @ rest) / norms)))
+        direction = rest[:, chosen[-1]] / norms[chosen[-1]]
+        residual = residual - direction * (direction @ residual)
+        rest -= np.outer(direction, direction @ rest)
+        if residual @ residual < LEAK_SHARE:
+            for at in chosen.copy():  # an early pick may have become needless
+                others = [other for other in chosen if other != at]
+                if others and _unexplained(columns[:, others], goal) < LEAK_SHARE:
+                    chosen = others
+            return list(numbers.columns[sorted(chosen)])
+    return []
+
+
+def _unexplained(columns: np.ndarray, goal: np.ndarray) -> float:
+    residual = goal - columns @ np.linalg.lstsq(columns, goal)[0]
+    return float(residual @ residual)
+
+
+def _monotone(numbers: pd.DataFrame, target: np.ndarray) -> list[str]:
+    """Columns in the same order as the target, such as its logarithm."""
+    agreement = _unit_columns(pd.DataFrame(target).rank())[:, 0] @ _unit_columns(numbers.rank())
+    return list(numbers.columns[1 - agreement**2 < LEAK_SHARE / 10])
+
+
+def _lookups(features: pd.DataFrame, target: np.ndarray) -> list[str]:
+    """Columns of few values, each of which comes with one value of the target."""
+    names = []
+    for name, column in features.items():
+        codes, distinct = pd.factorize(column, use_na_sentinel=False)
+        if len(distinct) <= len(target) / 5:
+            means = np.bincount(codes, target) / np.bincount(codes)
+            if np.var(target - means[codes]) < LEAK_SHARE * np.var(target):
+                names.append(str(name))
+    return names

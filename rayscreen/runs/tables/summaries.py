@@ -4,7 +4,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache, partial
@@ -16,9 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayscreen.deploy.cells import fold, listing
-from rayscreen.deploy.spellings import number_readings
 from rayscreen.errors import RayscreenError
-from rayscreen.runs.tables.table import MIN_ROWS, Block, RowSet, Samples
+from rayscreen.runs.tables.table import MIN_ROWS, RowBlock, RowSet, Samples
+from rayscreen.runs.tables.values import as_floats, as_strings, read_as
 
 TOTAL = "(?:grand |sub[- ]?)?totals?|totale|totaal|sum|summe|somme|suma|gesamt|итого|合计|合計"
 MEAN = "mean|average|avg|mittelwert|moyenne|promedio|среднее|平均值?"
@@ -62,7 +61,7 @@ CHANCE_AMID = 0.01
 CHANCE_WITHOUT_LABEL = 1e-4
 
 
-def without_summaries(block: Block, samples: Samples, notes: list[str]) -> Block:
+def without_summaries(block: RowBlock, samples: Samples, notes: list[str]) -> RowBlock:
     """Leave out the rows that are surely no samples, and refuse those that may not be."""
     width = len(block.columns)
     skipped: dict[int, str] = {}
@@ -123,7 +122,11 @@ class Labels:
     """The cells of one column that may mark their rows as summaries, by position in the block."""
 
     def __init__(
-        self, block: Block, at: int, samples: Samples, readings: Callable[[int], list[np.ndarray]]
+        self,
+        block: RowBlock,
+        at: int,
+        samples: Samples,
+        readings: Callable[[int], list[np.ndarray]],
     ) -> None:
         self.block, self.at = block, at
         cells = block.columns[at].cast(pa.large_string()).fill_null("")
@@ -287,20 +290,13 @@ def _is_text(column: pa.Array) -> bool:
 
 
 def _has_only_numbers(column: pa.Array) -> bool:
-    try:
-        column[:20].cast(pa.float64())  # a cast that fails is slow on a long column
-        return not column.cast(pa.float64()).null_count
-    except pa.ArrowException:
-        return False
+    return not column.null_count and as_floats(column) is not None
 
 
 def _readings(cells: pa.Array) -> list[np.ndarray]:
     """The cells as numbers, in each spelling that they could have."""
-    if not _is_text(cells) or _has_only_numbers(cells):
-        with suppress(pa.ArrowException):
-            return [cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)]
-        return []
-    text = pd.Series(cells.cast(pa.large_string()), dtype="str")
-    codes, distinct = text.fillna("").factorize()
-    readings = number_readings(pd.Series(distinct, dtype="str").str.strip())
-    return [values[codes] for values in readings.values()]
+    if _is_text(cells) and not _has_only_numbers(cells):
+        trimmed = pc.utf8_trim_whitespace(as_strings(cells))
+        return list(read_as("number", trimmed).readings.values())
+    numbers = as_floats(cells)
+    return [] if numbers is None else [numbers.to_numpy(zero_copy_only=False)]

@@ -22,6 +22,12 @@ MAX_COLUMNS = 20_000
 MAX_CELLS = 50_000_000
 MAX_CATEGORIES = 1_000
 
+# "Index" and "number" end the names of many real quantities, so they count only on their own.
+ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|(row|record|serial|sample|case|obs)[\W_]*(no|nr|num"
+    r"|number|index|id)?\.?|#|nr\.?|idx|index|instant|unnamed: \d+|\.\.\.1)|[Nn]o\.?|.*[a-z](Id|ID)"
+)
+
 Row = tuple[int, list[str]]  # its number in the file, and its cells
 
 
@@ -86,14 +92,14 @@ def _span(typed: str) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Block:
+class RowBlock:
     """Consecutive data rows, column by column, before their types are known."""
 
     rows: np.ndarray  # row numbers in the file
     columns: Sequence[pa.Array]
 
-    def where(self, kept: np.ndarray) -> "Block":
-        return Block(self.rows[kept], [column.filter(kept) for column in self.columns])
+    def where(self, kept: np.ndarray) -> "RowBlock":
+        return RowBlock(self.rows[kept], [column.filter(kept) for column in self.columns])
 
 
 @dataclass(frozen=True)
@@ -102,7 +108,7 @@ class Source:
 
     form: str
     names: Sequence[str]  # "" where the file gives none
-    blocks: Iterator[Block]
+    blocks: Iterator[RowBlock]
     notes: list[str] = field(default_factory=list)  # grows while the blocks are read
     delimiter: str | None = None
     categorical: frozenset[str] = frozenset()  # text by the file's own declaration
@@ -129,11 +135,6 @@ class Table:
 def block_rows(n_columns: int) -> int:
     """How many rows to take at once, so that a block's memory does not depend on the file."""
     return max(1, min(50_000, 2_000_000 // max(1, n_columns)))
-
-
-def keeps_empty_rows(wanted: Sequence[str] | None) -> bool:
-    """Where one column is wanted, an empty row is how a file shows that its value is missing."""
-    return wanted is not None and len(wanted) == 1
 
 
 def check_size(n_rows: int, n_columns: int) -> None:

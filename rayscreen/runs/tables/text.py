@@ -1,4 +1,4 @@
-"""Files of text: delimited, ARFF and LIBSVM."""
+"""Files of text: delimited, LIBSVM and ARFF."""
 
 import csv
 import io
@@ -13,17 +13,18 @@ from typing import IO
 import chardet
 import clevercsv
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from rayscreen.deploy.cells import fold
 from rayscreen.errors import RayscreenError
-from rayscreen.runs.tables.arff import has_weights, open_arff
 from rayscreen.runs.tables.layout import find_table
+from rayscreen.runs.tables.rows import to_blocks
 from rayscreen.runs.tables.table import (
     MAX_ROWS,
-    Block,
     ReadOptions,
     Row,
+    RowBlock,
     RowSet,
     Samples,
     Source,
@@ -46,6 +47,21 @@ SPACES_THEN_TAB = " \t"
 ALIGNED_NUMBERS = re.compile(r"[-\d.? ]*[\d.]  +[-\d?][-\d.? ]*\t")
 LIBSVM = "LIBSVM format"
 LIBSVM_LINE = re.compile(r"\s*[-+.\deE]+(\s+qid:\d+)?(\s+\d+:[-+.\deE]+)*\s*(#.*\s*)?")
+
+# Weka's ARFF, in which the file declares each column's type.
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+BEFORE_COMMENT = re.compile(rf"(?:(?<![^\s,{{])(?:{QUOTED})|[^%])*")
+ATTRIBUTE = re.compile(rf"@attribute\s+({QUOTED}|[^\s{{]+)\s*(.+)", re.I)
+CELL = re.compile(rf",\s*({QUOTED}|[^,]*)")
+SPARSE_CELL = re.compile(rf"(\d+)\s+({QUOTED}|[^,}}]+)")
+WEIGHT = re.compile(r"(?<=.)\{\s*(\d*\.?\d+(?:[eE][-+]?\d+)?)\s*\}$")
+ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+# The fields of Java's SimpleDateFormat, as strptime writes them.
+DATE_FIELDS = {
+    "yy": "%y", "y+": "%Y", "MM?": "%m", "MMM": "%b", "M+": "%B", "d+": "%d", "D+": "%j",
+    "H+": "%H", "h+": "%I", "m+": "%M", "s+": "%S", "S+": "%f", "a+": "%p",
+    "E{1,3}": "%a", "E+": "%A", "Z+|X+": "%z", "z+": "%Z",
+}  # fmt: skip
 
 
 def decode(binary: IO[bytes], encoding: str | None, usual: str | None) -> io.TextIOWrapper:
@@ -106,7 +122,7 @@ def open_text(
     if not lines:
         raise RayscreenError("--skip leaves no rows" if text.skip else "the file is empty")
     if lines[0].lstrip().lower().startswith("@relation"):
-        source = open_arff(text, weighted=wanted is None and has_weights(text))
+        source = _open_arff(text, weighted=wanted is None and _arff_has_weights(text))
     elif all(map(LIBSVM_LINE.fullmatch, lines[:20])) and any(":" in line for line in lines[:20]):
         source = _open_libsvm(text, wanted)
     else:
@@ -197,7 +213,7 @@ def _open_libsvm(text: Lines, wanted: Sequence[str] | None) -> Source:
     return Source(LIBSVM, names, _libsvm_blocks(text, first, last), target="label")
 
 
-def _libsvm_blocks(text: Iterable[str], first: int, last: int) -> Iterator[Block]:
+def _libsvm_blocks(text: Iterable[str], first: int, last: int) -> Iterator[RowBlock]:
     from sklearn.datasets import load_svmlight_file
 
     lines = (row for row in enumerate(text, start=1) if row[1].partition("#")[0].strip())
@@ -210,4 +226,123 @@ def _libsvm_blocks(text: Iterable[str], first: int, last: int) -> Iterator[Block
             raise RayscreenError(f"{bad} is not in LIBSVM format: {error}") from None
         features.resize(len(batch), last + 1)
         columns = [labels, *features.toarray(order="F").T[first:]]
-        yield Block(np.array([number for number, _ in batch]), list(map(pa.array, columns)))
+        yield RowBlock(np.array([number for number, _ in batch]), list(map(pa.array, columns)))
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    is_text: bool
+    zero: str  # what a sparse row leaves out
+    date_format: str  # empty unless one is declared
+
+
+def _open_arff(text: Iterable[str], weighted: bool) -> Source:
+    """Read the file. If it is `weighted`, the rows' weights follow as one more column."""
+    lines = ((number, line) for number, raw in enumerate(text, 1) if (line := _before_comment(raw)))
+    attributes = []
+    for number, line in lines:
+        if line.lower().startswith("@data"):
+            break
+        if found := ATTRIBUTE.match(line):
+            attributes.append(_attribute(number, *found.groups()))
+    if not attributes:
+        raise RayscreenError("this ARFF file has no @attribute line")
+    names = [attribute.name for attribute in attributes]
+    zeros = [attribute.zero for attribute in attributes]
+    rows = ((number, _arff_row(number, line, zeros, weighted)) for number, line in lines)
+    blocks = (
+        _with_declared_dates(block, attributes)
+        for block in to_blocks(rows, names + ["{}"] * weighted)
+    )
+    categorical = frozenset(attribute.name for attribute in attributes if attribute.is_text)
+    return Source("ARFF", names, blocks, delimiter=",", categorical=categorical, weighted=weighted)
+
+
+def _arff_has_weights(text: Iterable[str]) -> bool:
+    lines = (_before_comment(line) for line in text if "{" in line)
+    return any(WEIGHT.search(line) for line in lines if not line.startswith("@"))
+
+
+def _before_comment(line: str) -> str:
+    found = BEFORE_COMMENT.match(line) if "%" in line else None
+    return (found[0] if found else line).strip()
+
+
+def _attribute(number: int, name: str, kind: str) -> Attribute:
+    word, *rest = kind.split(maxsplit=1)
+    if word.lower() == "relational":
+        raise RayscreenError(f"row {number} declares a relational attribute, which is no column")
+    is_nominal = kind.startswith("{")
+    return Attribute(
+        name=_unquoted(name).strip(),
+        is_text=is_nominal or word.lower() == "string",
+        zero=_arff_cells(kind.strip("{} "))[0] if is_nominal else "0",
+        date_format=_unquoted(rest[0]) if word.lower() == "date" and rest else "",
+    )
+
+
+def _unquoted(cell: str) -> str:
+    cell = cell.strip()
+    if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "'\"":
+        return re.sub(r"\\(.)", lambda found: ESCAPES.get(found[1], found[1]), cell[1:-1])
+    return "" if cell == "?" else cell
+
+
+def _arff_cells(line: str) -> list[str]:
+    if "'" in line or '"' in line or "?" in line:
+        return list(map(_unquoted, CELL.findall(f",{line}")))
+    return line.split(",")
+
+
+def _arff_row(number: int, line: str, zeros: list[str], weighted: bool) -> list[str]:
+    weight = WEIGHT.search(line) if line.endswith("}") else None
+    if weight:
+        line = line[: weight.start()].rstrip().removesuffix(",")
+    if line.startswith("{"):
+        cells = zeros.copy()
+        for position, value in SPARSE_CELL.findall(line):
+            if int(position) >= len(cells):
+                raise RayscreenError(
+                    f"row {number} uses attribute {position}, which is not declared"
+                )
+            cells[int(position)] = _unquoted(value)
+    else:
+        cells = _arff_cells(line)
+        if len(cells) == 1 < len(zeros):  # Weka also takes tabs and spaces
+            cells = list(map(_unquoted, re.findall(rf"{QUOTED}|\S+", line)))
+    return [*cells, weight[1] if weight else "1"] if weighted else cells
+
+
+def _with_declared_dates(block: RowBlock, attributes: list[Attribute]) -> RowBlock:
+    columns = list(block.columns)
+    for at, attribute in enumerate(attributes):
+        if not attribute.date_format:
+            continue
+        text = pd.Series(columns[at], dtype="str").str.strip()
+        pattern = "".join(_strptime(attribute))
+        dates = pd.to_datetime(text, format=pattern, errors="coerce", utc=True)
+        if (unread := dates.isna() & (text != "")).any():
+            first = int(unread.argmax())
+            raise RayscreenError(
+                f"column {attribute.name!r}, row {block.rows[first]}: {text[first][:60]!r} is not "
+                f"a date in the declared format {attribute.date_format!r}; correct it or --skip it"
+            )
+        columns[at] = pa.array(dates.dt.tz_localize(None).to_numpy("datetime64[us]"))
+    return RowBlock(block.rows, columns)
+
+
+def _strptime(attribute: Attribute) -> Iterator[str]:
+    used = set()
+    for part in re.finditer(r"'([^']*)'|([A-Za-z])\2*|.", attribute.date_format):
+        if not part[2]:
+            yield (part[0] if part[1] is None else part[1] or "'").replace("%", "%%")
+            continue
+        code = next((code for key, code in DATE_FIELDS.items() if re.fullmatch(key, part[0])), "")
+        if not code or code in used:
+            raise RayscreenError(
+                f"cannot read {part[0]!r} in the date format of {attribute.name!r}; "
+                "write the dates as yyyy-MM-dd"
+            )
+        used.add(code)
+        yield code

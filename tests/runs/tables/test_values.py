@@ -16,10 +16,10 @@ from rayscreen.deploy.modelfile import save
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.encoder import TableEncoder
 from rayscreen.runs.package import build_predictor
-from rayscreen.runs.tables.codes import find_code
 from rayscreen.runs.tables.read import Request, read_chunks, read_table
 from rayscreen.runs.tables.selection import Roles, select
 from rayscreen.runs.tables.table import ReadOptions
+from rayscreen.runs.tables.values import find_code
 
 N = 24
 X = np.random.default_rng(0).uniform(15, 50, N).round(2)
