@@ -13,9 +13,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from rayscreen.deploy.container import MAX_FILE_BYTES
 from rayscreen.deploy.kernel import KERNELS
-from rayscreen.deploy.modelfile import load, save
+from rayscreen.deploy.modelfile import MAX_FILE_BYTES, load, save
 from rayscreen.errors import RayscreenError
 from tests.deploy.samples import random_predictor, shop_table
 

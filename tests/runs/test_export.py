@@ -1,4 +1,3 @@
-import argparse
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,12 +10,12 @@ from numpy.testing import assert_allclose
 from sklearn.pipeline import make_pipeline
 
 from rayscreen import SVC, SVR, TSVR, TWSVM, TWSVR, RayscreenError
-from rayscreen.cli import export
+from rayscreen.cli.main import main
 from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.kernel import KERNELS, Kernel
 from rayscreen.deploy.modelfile import save
 from rayscreen.runs.encoder import TableEncoder
-from rayscreen.runs.export import model as onnx_model
+from rayscreen.runs.export import graph as onnx_model
 from rayscreen.runs.export.write import check_export, export_onnx, open_session
 from rayscreen.runs.package import build_predictor
 from tests.deploy.samples import random_predictor, shop_table
@@ -130,19 +129,12 @@ def test_what_cannot_be_exported_is_refused_by_name(path, monkeypatch):
     assert not path.exists()
 
 
-def command(*words):
-    parser = argparse.ArgumentParser()
-    export.add_parser(parser.add_subparsers())
-    arguments = parser.parse_args(["export", *map(str, words)])
-    return arguments.run(arguments)
-
-
 def test_the_command_exports_but_never_over_the_model(path, capsys):
     model, source = random_predictor(FRAME), path.with_suffix(".rayscreen")
     save(model, source)
-    with pytest.raises(RayscreenError, match="was not replaced"):
-        command(source, "--onnx", source)
-    assert command(source, "--onnx", path) == 0
+    assert main(["export", str(source), "--onnx", str(source)]) == 1
+    assert "was not replaced" in capsys.readouterr().err
+    assert main(["export", str(source), "--onnx", str(path)]) == 0
     assert "onnxruntime agrees" in capsys.readouterr().out
     assert_allclose(run(path, FRESH), model.predict(FRESH), atol=1e-11)
 

@@ -33,7 +33,7 @@ def export_onnx(predictor: Predictor, path: str | os.PathLike[str]) -> ExportChe
             f"ONNX export needs {' and '.join(missing)}: install rayscreen with its extra, "
             "as rayscreen[onnx]"
         )
-    from rayscreen.runs.export.model import build_model
+    from rayscreen.runs.export.graph import build_model
 
     if Path(path).exists() and Path(path).suffix.lower() != ".onnx":
         raise RayscreenError(f"{path} exists and is not an .onnx file, so it was not replaced")
