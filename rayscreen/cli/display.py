@@ -5,7 +5,7 @@ Progress is a live display on a terminal, and plain lines anywhere else.
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -20,7 +20,7 @@ from rayscreen.cli.terminal import printable
 from rayscreen.runs import folder as files
 from rayscreen.runs.folder import Summary
 from rayscreen.runs.metrics import ScoringMetric
-from rayscreen.search.records import Progress
+from rayscreen.search.records import Progress, format_params
 
 TOP_COLUMNS = 5
 STOPS = {"interrupt": "Interrupted", "time_budget": "Out of time"}
@@ -55,7 +55,7 @@ class Display:
         self.say("")
         if summary.stopped_by in STOPS:
             self.say(f"{STOPS[summary.stopped_by]}: this is the best model so far.", "yellow")
-        params = show_params({"model": summary.model, **summary.best_params})
+        params = format_params({"model": summary.model, **summary.best_params}, " ")
         self.say(f"Winner: trial {summary.best_trial}, {params}", "bold")
         self.say(f"Trials: {counts}")
         for line, style in _score_lines(summary):
@@ -138,7 +138,8 @@ class LiveProgress:
         table.add_column("parameters", overflow="fold")
         for leader in progress.leaders[:LEADERS]:
             score = _show_score(self._metric.sign * leader.score)
-            table.add_row(str(leader.number), score, Text(printable(show_params(leader.params))))
+            params = printable(format_params(leader.params, " "))
+            table.add_row(str(leader.number), score, Text(params))
         return table
 
 
@@ -153,13 +154,6 @@ def _status(progress: Progress, metric: ScoringMetric, age: float = 0.0) -> str:
 
 def _clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))).removeprefix("0:")
-
-
-def show_params(params: Mapping[str, object]) -> str:
-    return " ".join(
-        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
-        for name, value in params.items()
-    )
 
 
 def _show_score(score: float) -> str:

@@ -14,6 +14,7 @@ from rayscreen.runs.job import Job
 from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.package import build_predictor
 from rayscreen.runs.splits import MIN_ROWS_FOR_A_SCORE, Rows, Split
+from rayscreen.search.evaluation import refit
 from rayscreen.search.records import Params
 
 RIDGE_PENALTIES = np.logspace(-3, 5, 17)
@@ -47,7 +48,7 @@ def train(job: Job, params: Params, split: Split) -> Trained:
 
 
 def fit(job: Job, params: Params, rows: Rows) -> Any:
-    return job.objective(job.plan.main).refit(params, *job.rows(rows))
+    return refit(job.objective(job.plan.main), params, *job.rows(rows))
 
 
 def assess(job: Job, winners: list[Trained]) -> Assessment:

@@ -28,10 +28,10 @@ from rayscreen.runs.job import Job
 from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.package import build_predictor
 from rayscreen.runs.report.page import write_report
+from rayscreen.search.batch import out_of_fold
+from rayscreen.search.pipeline import unwrap
 from rayscreen.search.records import SearchOutcome
 from rayscreen.search.space import Edge
-from rayscreen.search.trial import out_of_fold
-from rayscreen.search.wrappers import unwrap
 from rayscreen.system.files import safe_cell
 
 GRACE_SECONDS = 2.0  # of optional work after Ctrl-C

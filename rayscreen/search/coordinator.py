@@ -9,22 +9,20 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from rayscreen.search import racing
-from rayscreen.search.agenda import Agenda
-from rayscreen.search.evaluation import standing_of
-from rayscreen.search.folds import CACHE_BYTES
+from rayscreen.search.batch import Batch
+from rayscreen.search.candidate import Candidate
+from rayscreen.search.evaluation import CACHE_BYTES
 from rayscreen.search.objective import Objective
-from rayscreen.search.planning import Entry, make_entry, make_tasks
+from rayscreen.search.race import Race, can_race
 from rayscreen.search.records import (
-    Batch,
     BatchReport,
-    Candidate,
     Progress,
     SearchSettings,
     StopReason,
     TrialResult,
 )
 from rayscreen.search.samplers import Sampler
+from rayscreen.search.schedule import Schedule, default_time_limit, plan_warm_starts
 from rayscreen.search.store import SolutionStore
 from rayscreen.system import clock
 
@@ -51,13 +49,10 @@ class Coordinator:
         self.error: Exception | None = None
         self.results: dict[int, TrialResult] = {}
         self.leaders: list[TrialResult] = []
-        self.leader: racing.Leader | None = None  # only in a race
         self.sampler = sampler
-        self.is_race = settings.race and objective.can_race
-        # Results may come late, unless a sampler learns from them or a budget may end at any time.
-        self.can_wait = not sampler.adaptive and settings.time_budget is None
-        self._limit = settings.trial_time_limit or objective.default_time_limit()
-        self._running: dict[int, list[Entry]] = {}
+        self.race = Race(objective) if settings.race and can_race(objective) else None
+        self._limit = settings.trial_time_limit or default_time_limit(objective.data)
+        self._running: dict[int, list[Candidate]] = {}
         self._batch_numbers = itertools.count()
         self._stopped_by: StopReason | None = None
         kept: list[TrialResult] = []
@@ -69,10 +64,12 @@ class Coordinator:
         self._logged = len(kept) + len(again)
         self._resumed = len(self.results)
         self._spent_before = max((r.finished_at for r in kept + again), default=0.0)
-        self._agenda = Agenda(objective, sampler, settings, {r.number for r in kept + again})
+        taken, budgeted = {r.number for r in kept + again}, settings.time_budget is not None
+        self._schedule = Schedule(objective, sampler, taken, budgeted, self.race is not None)
+        self.can_wait = self._schedule.can_wait
         for result in reversed(again):
             sampler.reserve(result.params)
-            self._agenda.put_back([make_entry(objective, Candidate(result.number, result.params))])
+            self._schedule.put_back([objective.resolver.resolve(result.params, result.number)])
         self._budget = settings.time_budget or math.inf
         self._began: float | None = None
 
@@ -97,11 +94,11 @@ class Coordinator:
 
     @property
     def all_handed_out(self) -> bool:
-        return self._agenda.empty
+        return self._schedule.empty
 
     @property
     def _complete(self) -> bool:
-        return self._agenda.empty and not self._running
+        return self._schedule.empty and not self._running
 
     def stop(self, reason: StopReason) -> None:
         if self._stopped_by is None:
@@ -116,11 +113,11 @@ class Coordinator:
     def memory_needed(self) -> int:
         """The most bytes that one worker takes: for a fit, and for its prepared folds."""
         objective = self.objective
-        rows, width = max(len(train) for train, _ in objective.folds), objective.width
-        entries = (make_entry(objective, Candidate(0, p)) for p in self.sampler.space.probes())
-        models = [entry.setup.model for entry in entries if entry.fault is None]
+        rows, width = max(len(train) for train, _ in objective.data.folds), objective.data.width
+        candidates = map(objective.resolver.resolve, self.sampler.space.probes())
+        models = [candidate.model for candidate in candidates if candidate.fault is None]
         fit = max((model.memory_needed(rows, width) for model in models), default=0)
-        return fit + min(CACHE_BYTES, 32 * rows * width * len(objective.folds))
+        return fit + min(CACHE_BYTES, 32 * rows * width * len(objective.data.folds))
 
     def next_batch(self, workers: int, overhead: float = 0.0) -> tuple[Batch, list[Any]] | None:
         """A batch and the store's payloads that hold its sources, if there is one to run now.
@@ -131,59 +128,60 @@ class Coordinator:
             return None
         seconds_left = self._budget - self.elapsed
         try:
-            entries = self._agenda.take(max(workers, 1), overhead, seconds_left)
+            candidates = self._schedule.take(max(workers, 1), overhead, seconds_left)
         except Exception as error:
             self._fail(error)
             return None
-        if not entries:
+        if not candidates:
             return None
         self._began = self._began or clock.now()
-        tasks, payloads = make_tasks(entries, self.store)
+        payloads = plan_warm_starts(candidates, self.store)
         number = next(self._batch_numbers)
-        self._running[number] = entries
-        return Batch(number, tasks, self._limit, seconds_left, self.is_race, self.leader), payloads
+        self._running[number] = candidates
+        batch = Batch(number, tuple(candidates), self._limit, seconds_left)
+        return self.race.enter(batch) if self.race else batch, payloads
 
     def record(self, report: BatchReport, payload: Any = None) -> None:
         """Take a batch's results, and the payload that leads to its solutions, once only."""
-        entries = {entry.candidate.number: entry for entry in self._running.pop(report.batch, ())}
-        if not entries:
+        candidates = {
+            candidate.number: candidate for candidate in self._running.pop(report.batch, ())
+        }
+        if not candidates:
             return
         if report.exception is not None:
             self._fail(report.exception)
             return
-        finished = [(entries.pop(result.number), result) for result in report.results]
-        if entries:
-            self._agenda.put_back(list(entries.values()))
+        finished = [(candidates.pop(result.number), result) for result in report.results]
+        if candidates:
+            self._schedule.put_back(list(candidates.values()))
         if not finished:
             return
         if payload is not None:
-            places = {r.number: e.place for e, r in finished if r.status in ("ok", "unconverged")}
-            pruned = ((entry, r) for entry, r in finished if r.status == "pruned")
-            places |= {r.number: entry.place.for_first_fold() for entry, r in pruned}
+            places = {r.number: c.place for c, r in finished if r.status in ("ok", "unconverged")}
+            pruned = ((candidate, r) for candidate, r in finished if r.status == "pruned")
+            places |= {r.number: candidate.place.for_first_fold() for candidate, r in pruned}
             self.store.add(payload, report.solution_bytes, places)
         self.store.count(sum(r.source_trial is not None for _, r in finished), len(finished))
-        self._agenda.observe(fmean([result.seconds for _, result in finished]))
+        self._schedule.observe(fmean([result.seconds for _, result in finished]))
         # The driver's own params, since a worker sends back copies of the objects in them.
-        self._publish([replace(r, params=entry.candidate.params) for entry, r in finished])
+        self._publish([replace(r, params=candidate.params) for candidate, r in finished])
 
     def give_back(self, batch: int, cause: str = "its worker was lost") -> None:
         """Run a lost batch again. A candidate that is lost time after time has failed."""
-        entries = self._running.pop(batch, [])
+        candidates = self._running.pop(batch, [])
         if self.stopped_by is not None:
             return
-        for entry in entries:
-            entry.losses += 1
-        if again := [entry for entry in entries if entry.losses < _MOST_LOSSES]:
-            self._agenda.put_back(again)
-        if lost := [entry.candidate for entry in entries if entry.losses >= _MOST_LOSSES]:
+        for candidate in candidates:
+            candidate.losses += 1
+        if again := [candidate for candidate in candidates if candidate.losses < _MOST_LOSSES]:
+            self._schedule.put_back(again)
+        if lost := [candidate for candidate in candidates if candidate.losses >= _MOST_LOSSES]:
             error = f"lost {_MOST_LOSSES} times: {' '.join(cause.split())}"
             self._publish([TrialResult(c.number, c.params, "failed", error=error) for c in lost])
 
     def is_beaten(self, report: BatchReport) -> bool:
-        """Whether the present leader leaves no hope for anything in a forfeited batch."""
-        leader = self.leader
-        standings = (standing_of(self.objective, result) for result in report.results)
-        return leader is not None and all(own and leader.beats(own) for own in standings)
+        """Whether a running batch, which would give this report if it were pruned, should be."""
+        return self.race is not None and self.race.is_beaten(report)
 
     def progress(self, latest: Iterable[TrialResult] = ()) -> Progress:
         done, elapsed = len(self.results), self.elapsed
@@ -210,17 +208,17 @@ class Coordinator:
     def _accept(self, results: list[TrialResult]) -> None:
         contenders = self.leaders + [result for result in results if result.status == "ok"]
         self.leaders = heapq.nsmallest(_LEADERS, contenders, lambda r: (-r.score, r.number))
-        if finished := [own for r in self.leaders if (own := standing_of(self.objective, r))]:
-            self.leader = racing.make_leader(finished, self.objective.scoring.by_formula)
+        if self.race:
+            self.race.update(self.leaders)
         for result in results:
             self.results[result.number] = result
             self.sampler.tell(result.params, self._for_sampler(result))
 
     def _for_sampler(self, result: TrialResult) -> float | None:
         """A pruned trial still shows how bad its region is."""
-        own = standing_of(self.objective, result) if result.status == "pruned" else None
-        if own and self.leader:
-            return self.leaders[0].score - abs(own.behind(self.leader.standing).scores.mean())
+        deficit = self.race.deficit(result) if self.race and result.status == "pruned" else None
+        if deficit is not None:
+            return self.leaders[0].score - deficit
         return result.score if result.status == "ok" else None
 
     def _fail(self, error: Exception) -> None:

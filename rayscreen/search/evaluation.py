@@ -1,21 +1,106 @@
-"""Training and scoring one candidate on one fold, and summing up its folds."""
+"""One candidate on the data: preparing a fold, scoring a fit, summing up, and the final refit."""
 
+import copy
 import math
+import threading
+import warnings
+from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import is_classifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import get_tags
 
 from rayscreen.errors import RayscreenError
-from rayscreen.models.training import Fit
+from rayscreen.models.training import Fit, TrainContext
 from rayscreen.qp.problem import Array, Start
-from rayscreen.search import formulas, racing, wrappers
-from rayscreen.search.folds import Fold, scoring_rows, take
-from rayscreen.search.objective import Objective
-from rayscreen.search.records import Status, Task, TrialResult
-from rayscreen.search.scoring import Answers
+from rayscreen.search.candidate import Candidate
+from rayscreen.search.objective import Objective, take
+from rayscreen.search.pipeline import fit_preprocessing, unwrap
+from rayscreen.search.records import Params, Status, TrialResult
+from rayscreen.search.scoring import Answers, Rows
 from rayscreen.system import clock
+from rayscreen.system.threads import own_threads
+
+CACHE_BYTES = 256 * 2**20
+_COPIES_OF_X = 3  # as cut, as transformed and as the solver wants it
+_FOLD_BYTES = 20_000  # the Python objects around the arrays
+
+
+class Fold:
+    """What all candidates with the same preprocessing share on one fold."""
+
+    def __init__(self, objective: Objective, candidate: Candidate, index: int) -> None:
+        data = self._all = objective.data
+        self._train, test = data.folds[index]
+        estimator = objective.resolver.assemble(candidate)
+        self.classifier = is_classifier(candidate.model)
+        self._pairwise = get_tags(estimator).input_tags.pairwise
+        fit_params = data.cut(data.fit_params, self._train)
+        X, y = self._cut(self._train), take(data.y, self._train)
+        self.preprocessing = fit_preprocessing(estimator, X, y, fit_params)
+        self.test = self._rows(test)
+        # A copy of its own, as a step with copy=False overwrites what it is given.
+        held_out = self.preprocessing.features(self._cut(test))
+        self.data = candidate.model.prepare(*self.preprocessing.training, held_out=held_out)
+        self.nbytes = _FOLD_BYTES + _COPIES_OF_X * _size(self.preprocessing.training[0])
+
+    @cached_property
+    def train(self) -> Rows:
+        return self._rows(self._train)
+
+    @cached_property
+    def train_features(self) -> Any:
+        """As `predict` would see them, which for some encoders is not as `fit` did."""
+        return self.preprocessing.features(self._cut(self._train))
+
+    def _rows(self, rows: Array) -> Rows:
+        return self._all.for_scoring(rows, self._cut(rows), self.classifier)
+
+    def _cut(self, rows: Array) -> Any:
+        X = self._all.X
+        if not self._pairwise:
+            return take(X, rows)
+        X = X if issparse(X) else np.asarray(X)
+        if X.ndim != 2 or X.shape[0] != X.shape[1]:
+            raise RayscreenError(f"A precomputed kernel must be a square matrix, not {X.shape}.")
+        return X[rows][:, self._train] if issparse(X) else X[rows].take(self._train, axis=1)
+
+
+class FoldCache:
+    """Prepares each fold once, whichever threads ask, and drops the longest unused."""
+
+    def __init__(self, objective: Objective, max_bytes: int = CACHE_BYTES) -> None:
+        self._objective = objective
+        self._max_bytes = max_bytes
+        self._nbytes = 0
+        self._folds: OrderedDict[tuple[int, int], Fold] = OrderedDict()
+        self._lock = threading.Lock()
+        self._preparing = [threading.Lock() for _ in objective.data.folds]
+
+    def get(self, candidate: Candidate, index: int) -> Fold:
+        key = (candidate.preprocessing, index)
+        with self._preparing[index]:
+            with self._lock:
+                if key in self._folds:
+                    self._folds.move_to_end(key)
+                    return self._folds[key]
+            fold = Fold(self._objective, candidate, index)
+            with self._lock:
+                self._folds[key] = fold
+                self._nbytes += fold.nbytes
+                while self._nbytes > self._max_bytes and len(self._folds) > 1:
+                    self._nbytes -= self._folds.popitem(last=False)[1].nbytes
+            return fold
+
+
+def _size(X: Any) -> int:
+    return 12 * X.nnz if issparse(X) else 8 * int(np.prod(np.shape(X)))
 
 
 @dataclass(slots=True)
@@ -67,7 +152,7 @@ def score_fit(objective: Objective, model: Any, fold: Fold, fit: Fit) -> FoldRes
     result.score_time = clock.now() - began
     if objective.train_scores:
         if scoring.needs_predictions:
-            final = wrappers.unwrap(fitted)[1]
+            final = unwrap(fitted)[1]
             predicted = fold.preprocessing.restore(final.predict(fold.train_features))
         result.train_scores, more = scoring.score(fold.train, predicted, fitted)
         errors += more
@@ -75,34 +160,16 @@ def score_fit(objective: Objective, model: Any, fold: Fold, fit: Fit) -> FoldRes
     return result
 
 
-def loss_parts(objective: Objective, fold: Fold, fit: Fit, scores: dict[str, float]) -> list[float]:
-    """What a race compares: the steering score's loss on this fold, by runs of rows."""
-    scoring, truth = objective.scoring, fold.test.truth
-    predicted = fold.preprocessing.restore(held_out(fit))
-    if fold.classifier:
-        losses = (truth != predicted).astype(float)
-    else:
-        losses = formulas.row_losses(scoring.metric, truth, predicted)
-    if (weights := scoring.weights(fold.test)) is not None:
-        losses *= weights
-    loss = scoring.loss(scores[scoring.primary(scores)])
-    return racing.split_loss(losses, loss, min(racing.PARTS, objective.test_rows))
-
-
-def standing_of(objective: Objective, result: TrialResult) -> racing.Standing | None:
-    scores = result.test_scores
-    steering = scores[objective.scoring.primary(scores)] if scores else []
-    return racing.make_standing(steering, result.loss_parts)
-
-
-def sum_up(objective: Objective, task: Task, folds: list[FoldResult], **known: Any) -> TrialResult:
+def sum_up(
+    objective: Objective, candidate: Candidate, folds: list[FoldResult], **known: Any
+) -> TrialResult:
     """A trial's result. `known` gives fields of it, and may say that its status is "pruned"."""
     test_scores = _by_name([fold.scores for fold in folds])
     worst = known.pop("status", None) or _worst(folds)
     exception = next((fold.exception for fold in folds if fold.exception), None)
     means: dict[str, float] = {}
     if worst == "ok" and objective.pooled:
-        means, errors = _pooled_scores(objective, task, folds)
+        means, errors = _pooled_scores(objective, candidate, folds)
         exception = errors[0] if errors else exception
     elif worst == "ok":
         means = {name: sum(scores) / len(scores) for name, scores in test_scores.items()}
@@ -111,8 +178,8 @@ def sum_up(objective: Objective, task: Task, folds: list[FoldResult], **known: A
         worst, exception = "failed", exception or RayscreenError(f"the score is {score}")
     solved = [fold for fold in folds if fold.starts] or [FoldResult()]
     return TrialResult(
-        task.candidate.number,
-        task.candidate.params,
+        candidate.number,
+        candidate.params,
         worst,
         score if worst == "ok" else math.nan,
         means,
@@ -123,7 +190,7 @@ def sum_up(objective: Objective, task: Task, folds: list[FoldResult], **known: A
         loss_parts=[fold.loss_parts for fold in folds] if folds[0].loss_parts else [],
         screened_proved=fmean([fold.proved for fold in solved]),
         screened_set_aside=fmean([fold.set_aside for fold in solved]),
-        error=_CAUSES.get(worst, "") if exception is None else describe(exception),
+        error=_CAUSES.get(worst, "") if exception is None else _describe(exception),
         **known,
     )
 
@@ -134,7 +201,7 @@ _CAUSES = {
 }
 
 
-def describe(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     """One line."""
     text = " ".join(str(error).split())
     return text if isinstance(error, RayscreenError) else f"{type(error).__name__}: {text}"
@@ -152,18 +219,52 @@ def _by_name(folds: list[dict[str, float]]) -> dict[str, list[float]]:
 
 
 def _pooled_scores(
-    objective: Objective, task: Task, folds: list[FoldResult]
+    objective: Objective, candidate: Candidate, folds: list[FoldResult]
 ) -> tuple[dict[str, float], list[Exception]]:
     predictions, decisions, classes = zip(*(fold.answers for fold in folds), strict=True)
     predicted, classifier = np.concatenate(predictions), classes[0] is not None
-    rows = np.concatenate([test for _, test in objective.folds])
-    X = take(objective.X, rows) if objective.scoring.needs_estimator else None
+    rows = objective.data.tested
+    X = take(objective.data.X, rows) if objective.scoring.needs_estimator else None
     # A fold that lacks a class has other decision values, which cannot be pooled.
     alike = classifier and all(np.array_equal(classes[0], others) for others in classes)
     answers = Answers(
-        task.setup.model,
+        candidate.model,
         predicted,
         np.concatenate(decisions) if alike else None,
-        np.unique(objective.truth) if classifier else None,
+        np.unique(objective.data.truth) if classifier else None,
     )
-    return objective.scoring.score(scoring_rows(objective, rows, X, classifier), predicted, answers)
+    return objective.scoring.score(
+        objective.data.for_scoring(rows, X, classifier), predicted, answers
+    )
+
+
+def refit(
+    objective: Objective,
+    params: Params,
+    X: Any = None,
+    y: Any = None,
+    sample_weight: Any = None,
+    workers: int | None = None,
+) -> Any:
+    """A candidate fitted on the given rows, or on all of the objective's own."""
+    fit_params = {} if sample_weight is None else {"sample_weight": sample_weight}
+    if X is None:
+        X, y, fit_params = objective.data.X, objective.data.y, objective.data.fit_params
+    candidate = objective.resolver.resolve(params)
+    model = candidate.model
+    model.check_params()
+    with own_threads() as threads:
+        preprocessing = fit_preprocessing(objective.resolver.assemble(candidate), X, y, fit_params)
+        data = model.prepare(*preprocessing.training)
+        fit = model.train(data, TrainContext(threads=workers or threads))
+    if not fit.converged:
+        message = "the refit on all rows stopped before it converged: raise max_iter"
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return preprocessing.around(model, data, fit)
+
+
+def n_model_features(objective: Objective) -> int:
+    """The number of features that reach the final estimator, after the steps before it."""
+    data, estimator = objective.data, objective.resolver.assemble(objective.resolver.resolve({}))
+    fitted = fit_preprocessing(estimator, copy.deepcopy(data.X), data.y, data.fit_params)
+    return np.shape(fitted.training[0])[-1]

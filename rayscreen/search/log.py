@@ -13,11 +13,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rayscreen.errors import RayscreenError
-from rayscreen.search.functions import function_digests
+from rayscreen.search.identity import function_digests
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import TrialResult
 from rayscreen.search.space import Space
-from rayscreen.search.space.identity import describe_value
+from rayscreen.search.space.dimensions import describe_value
 from rayscreen.system.files import safe_cell, write_atomically
 
 HEADER, LOG, TABLE, LOCK = "search.json", "trials.jsonl", "trials.csv", ".lock"
@@ -144,7 +144,7 @@ class TrialLog:
         return [
             result.number,
             *(_as_cell(params[name]) if name in params else "" for name in self._names),
-            self._objective.shown(result.score) if result.status == "ok" else "",
+            self._objective.scoring.shown(result.score) if result.status == "ok" else "",
             *(getattr(result, name) for name in _COLUMNS),
         ]
 

@@ -1,27 +1,66 @@
-"""What a search optimises: an estimator, the data, its folds and a score."""
+"""What a search optimises: a score of an estimator, on data that is split into folds."""
 
-import copy
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
 from sklearn import get_config
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_consistent_length, indexable
 
 from rayscreen.errors import RayscreenError
-from rayscreen.models.training import TrainContext
 from rayscreen.qp.problem import Array
-from rayscreen.search import wrappers
-from rayscreen.search.preprocessing import fit_preprocessing
-from rayscreen.search.racing import FEWEST_TEST_ROWS
+from rayscreen.search.candidate import Resolver
 from rayscreen.search.records import Params
-from rayscreen.search.scoring import Scoring
-from rayscreen.search.setups import Resolver, Setup, restructure
-from rayscreen.system.threads import own_threads
+from rayscreen.search.scoring import Rows, Scoring
+
+
+class SplitData:
+    """The rows as the user gave them, the arguments that go with them, and their folds."""
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        folds: Iterable[tuple[Any, Any]],
+        fit_params: Params,
+        score_params: Params,
+    ) -> None:
+        self.X, self.y = indexable(X, y)
+        self.truth = _as_vector(y)
+        self.n_rows = len(self.truth)
+        self.folds = _as_indices(folds, self.n_rows)
+        self.test_rows = min(len(test) for _, test in self.folds)  # of the smallest fold
+        self.fit_params = fit_params
+        self.score_params = score_params
+
+    @property
+    def width(self) -> int:
+        """The values stored for a row."""
+        if issparse(self.X):
+            return self.X.nnz // self.n_rows + 1
+        return math.prod((self.X.shape if hasattr(self.X, "shape") else np.shape(self.X[:1]))[1:])
+
+    @property
+    def tested(self) -> Array:
+        """The test rows of all folds, fold after fold."""
+        return np.concatenate([test for _, test in self.folds])
+
+    def cut(self, params: Params, rows: Array) -> Params:
+        """Cut those arguments that have an entry for each row."""
+        return {
+            name: take(value, rows) if _length(value) == self.n_rows else value
+            for name, value in params.items()
+        }
+
+    def for_scoring(self, rows: Array, X: Any, classifier: bool) -> Rows:
+        """`X` is already cut to `rows`."""
+        params = self.cut(self.score_params, rows)
+        if "sample_weight" in params:
+            params["sample_weight"] = np.asarray(params["sample_weight"], dtype=float)
+        truth = self.truth[rows]
+        return Rows(X, take(self.y, rows), truth if classifier else truth.astype(float), params)
 
 
 class Objective:
@@ -50,105 +89,32 @@ class Objective:
         raise_errors: bool = False,
     ) -> None:
         check_consistent_length(X, y, sample_weight)
-        self.estimator = estimator
-        self.X, self.y = indexable(X, y)
-        self.truth = _as_vector(y)
-        self.folds = _as_indices(folds, len(self.truth))
-        self.test_rows = min(len(test) for _, test in self.folds)
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-        self.fit_params = {**(fit_params or {}), **weights}
-        self.score_params = {**(score_params or {}), **weights}
-        self.scoring = Scoring(estimator, scoring, primary, set(self.score_params))
+        fit_params = {**(fit_params or {}), **weights}
+        score_params = {**(score_params or {}), **weights}
+        self.estimator = estimator
+        self.data = SplitData(X, y, folds, fit_params, score_params)
+        self.scoring = Scoring(estimator, scoring, primary, set(score_params))
+        self.resolver = Resolver(estimator, implied)
         self.pooled = pooled
-        self.implied = implied
         self.train_scores = train_scores
         self.raise_errors = raise_errors
         self.config = get_config()  # scikit-learn's, which threads and workers do not inherit
-        self._resolver = Resolver(estimator)
 
-    @property
-    def n_rows(self) -> int:
-        return len(self.truth)
 
-    @property
-    def can_race(self) -> bool:
-        return not self.pooled and len(self.folds) > 1 and self.test_rows >= FEWEST_TEST_ROWS
+def take(values: Any, rows: Array) -> Any:
+    """Rows of a frame, a series, an array, a sparse matrix or a list."""
+    if hasattr(values, "iloc"):
+        return values.take(rows)
+    if hasattr(values, "shape"):
+        return values[rows]
+    return [values[row] for row in rows]
 
-    @property
-    def width(self) -> int:
-        """The values stored for a row."""
-        if issparse(self.X):
-            return self.X.nnz // self.n_rows + 1
-        return math.prod((self.X.shape if hasattr(self.X, "shape") else np.shape(self.X[:1]))[1:])
 
-    @property
-    def greater_is_better(self) -> bool:
-        """Of the metric as people state it; a score inside a search is always maximised."""
-        return not self.scoring.metric.startswith("neg_")
-
-    def shown(self, score: float) -> float:
-        """A score with its metric's usual sign: an error is positive."""
-        return score if self.greater_is_better else -score
-
-    def resolve(self, params: Params) -> Setup:
-        implied = {} if self.implied is None else self.implied(params)
-        return self._resolver.resolve({**implied, **params})
-
-    def settable(self, params: Params) -> Params:
-        """Bare names, as a YAML space has them, in the form that `estimator.set_params` takes."""
-        prefix = wrappers.parameter_prefix(self.estimator)
-        settable = {prefix + name: value for name, value in params.items()}
-        if prefix and (family := settable.pop(prefix + "model", None)):
-            settable[prefix.removesuffix("__")] = self.resolve({"model": family}).model
-        return settable
-
-    def assemble(self, setup: Setup) -> Any:
-        """A new, unfitted estimator."""
-        if wrappers.inner(self.estimator) is None:
-            return copy.copy(setup.model)
-        around = restructure(self.estimator, setup.structure)
-        return wrappers.with_final(around, copy.copy(setup.model))
-
-    def build(self, params: Params) -> Any:
-        """The unfitted estimator of a candidate."""
-        return self.assemble(self.resolve(params))
-
-    def refit(
-        self,
-        params: Params,
-        X: Any = None,
-        y: Any = None,
-        sample_weight: Any = None,
-        workers: int | None = None,
-    ) -> Any:
-        """A candidate fitted on the given rows, or on all of the objective's own."""
-        fit_params = {} if sample_weight is None else {"sample_weight": sample_weight}
-        if X is None:
-            X, y, fit_params = self.X, self.y, self.fit_params
-        setup = self.resolve(params)
-        setup.model.check_params()
-        with own_threads() as threads:
-            preprocessing = fit_preprocessing(self.assemble(setup), X, y, fit_params)
-            data = setup.model.prepare(*preprocessing.training)
-            fit = setup.model.train(data, TrainContext(threads=workers or threads))
-        if not fit.converged:
-            message = "the refit on all rows stopped before it converged: raise max_iter"
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
-        return preprocessing.around(setup.model, data, fit)
-
-    def usual_seconds(self) -> float:
-        """A rough cost of one candidate, for use until one has been measured."""
-        return len(self.folds) * (2e-4 + 5e-9 * self.n_rows**2 * (1 + self.width / 200))
-
-    def default_time_limit(self) -> float:
-        """A thousand times the cost of a usual candidate: only a hopeless one reaches it."""
-        return 30 + 1000 * self.usual_seconds()
-
-    def n_model_features(self) -> int:
-        """The number of features that reach the final estimator, after the steps before it."""
-        estimator = self.build({})
-        fitted = fit_preprocessing(estimator, copy.deepcopy(self.X), self.y, self.fit_params)
-        return np.shape(fitted.training[0])[-1]
+def _length(value: Any) -> int | None:
+    if getattr(value, "shape", ()):
+        return value.shape[0]
+    return len(value) if isinstance(value, list | tuple) else None
 
 
 def _as_vector(y: Any) -> Array:

@@ -2,27 +2,18 @@
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from rayscreen.qp.problem import Start
-    from rayscreen.search.racing import Leader
-    from rayscreen.search.setups import Setup
 
 Params = dict[str, Any]
 Status = Literal["ok", "failed", "timed_out", "unconverged", "pruned"]
 StopReason = Literal["finished", "time_budget", "interrupt", "error"]
 # By trial number and then by fold; a fold without a solution holds ().
 Solutions = dict[int, list[tuple["Start", ...]]]
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """One point of the space. Numbers count from 0 in the sampler's order."""
-
-    number: int
-    params: Params
 
 
 @dataclass(frozen=True)
@@ -55,31 +46,6 @@ class TrialResult:
     def seconds(self) -> float:
         """Time spent on all folds together."""
         return sum(self.fit_times) + sum(self.score_times)
-
-
-@dataclass(frozen=True)
-class Task:
-    """A candidate, ready to run."""
-
-    candidate: Candidate
-    setup: "Setup"
-    source: int | None  # the trial to start from: earlier in the batch, or in the store
-    path_end: float | None  # the largest C to come with all else equal
-    fault: Exception | None = None  # why its parameters cannot be used
-    attached: bool = False  # it shares a costly factorisation with the task before it
-    opening: int | None = None  # a nearer source in the store, for the first fold alone
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Candidates that one worker takes together, in the order in which to solve them."""
-
-    number: int
-    tasks: tuple[Task, ...]
-    trial_time_limit: float
-    seconds_left: float = math.inf  # of the search's time budget
-    race: bool = False
-    leader: "Leader | None" = None
 
 
 @dataclass(frozen=True)
@@ -132,3 +98,11 @@ class SearchOutcome:
     stopped_by: StopReason
     seconds: float
     sampler: str
+
+
+def format_params(params: Mapping[str, object], separator: str = ", ", spec: str = ".4g") -> str:
+    """Parameters for people to read. `spec` formats the floats."""
+    return separator.join(
+        f"{name}={value:{spec}}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in params.items()
+    )

@@ -94,7 +94,7 @@ def _check_settings(settings: SearchSettings) -> None:
 
 def _check_names(objective: Objective, space: Space) -> None:
     for params in space.probes():
-        objective.resolve(params)
+        objective.resolver.resolve(params)
 
 
 def _make_sampler(space: Space, settings: SearchSettings) -> Sampler:
@@ -113,7 +113,7 @@ def _with_log(
     coordinator = Coordinator(objective, sampler, settings, earlier)
     header = {
         "metric": objective.scoring.metric,
-        "greater_is_better": objective.greater_is_better,
+        "greater_is_better": objective.scoring.greater_is_better,
         "sampler": sampler.name,
         "total": coordinator.total,
         "seed": seed,

@@ -1,4 +1,8 @@
-"""Scoring a fitted candidate: by formula where there is one, else by calling the scorer."""
+"""Scoring a fitted candidate: by formula where there is one, else by calling the scorer.
+
+The formulas are scikit-learn's common scorers in plain NumPy, without the checks that cost a
+millisecond a call.
+"""
 
 import inspect
 import math
@@ -16,9 +20,82 @@ from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_ro
 
 from rayscreen.errors import RayscreenError
 from rayscreen.qp.problem import Array
-from rayscreen.search import formulas
 
 SINGLE = "score"  # scikit-learn's name for the only scorer
+
+
+# Of the true values, the predictions and the weights (or None), all of shape (n,).
+Formula = Callable[[Array, Array, Array | None], float]
+
+
+def _mean(values: Array, weights: Array | None) -> float:
+    if weights is None:
+        return float(values.sum()) / len(values)
+    return float(values @ weights) / float(weights.sum())
+
+
+def _mean_square(values: Array, weights: Array | None) -> float:
+    if weights is None:
+        return float(values @ values) / len(values)
+    return _mean(values * values, weights)
+
+
+def _variance(values: Array, weights: Array | None) -> float:
+    return _mean_square(values - _mean(values, weights), weights)
+
+
+def _relative_errors(y: Array, predicted: Array) -> Array:
+    return np.abs(y - predicted) / np.maximum(np.abs(y), np.finfo(float).eps)
+
+
+def _share_explained(unexplained: float, total: float) -> float:
+    if total == 0 and math.isfinite(unexplained):
+        return float(unexplained == 0)
+    return 1 - unexplained / total if total else math.nan
+
+
+def r2(y: Array, predicted: Array, weights: Array | None) -> float:
+    if len(y) < 2:
+        return math.nan
+    return _share_explained(_mean_square(y - predicted, weights), _variance(y, weights))
+
+
+def explained_variance(y: Array, predicted: Array, weights: Array | None) -> float:
+    return _share_explained(_variance(y - predicted, weights), _variance(y, weights))
+
+
+def neg_mean_squared_error(y: Array, predicted: Array, weights: Array | None) -> float:
+    return -_mean_square(y - predicted, weights)
+
+
+def neg_root_mean_squared_error(y: Array, predicted: Array, weights: Array | None) -> float:
+    return -math.sqrt(_mean_square(y - predicted, weights))
+
+
+def neg_mean_absolute_error(y: Array, predicted: Array, weights: Array | None) -> float:
+    return -_mean(np.abs(y - predicted), weights)
+
+
+def neg_mean_absolute_percentage_error(y: Array, predicted: Array, weights: Array | None) -> float:
+    return -_mean(_relative_errors(y, predicted), weights)
+
+
+def accuracy(y: Array, predicted: Array, weights: Array | None) -> float:
+    return _mean(y == predicted, weights)
+
+
+REGRESSION: dict[str, Formula] = {
+    formula.__name__: formula
+    for formula in (
+        r2,
+        explained_variance,
+        neg_mean_squared_error,
+        neg_root_mean_squared_error,
+        neg_mean_absolute_error,
+        neg_mean_absolute_percentage_error,
+    )
+}
+CLASSIFICATION: dict[str, Formula] = {"accuracy": accuracy}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +111,7 @@ class Rows:
 @dataclass(frozen=True)
 class _Scorer:
     call: Callable[..., Any]
-    formula: formulas.Formula | None
+    formula: Formula | None
     takes: dict[str, str]  # for each of its arguments, the name in Rows.params
     weights: str | None  # the name in Rows.params of what weighs its rows
 
@@ -58,13 +135,33 @@ class Scoring:
     def scorers(self) -> dict[str, Callable[..., Any]]:
         return {name: scorer.call for name, scorer in self._scorers.items()}
 
+    @property
+    def greater_is_better(self) -> bool:
+        """Of the metric as people state it; a score inside a search is always maximised."""
+        return not self.metric.startswith("neg_")
+
+    def shown(self, score: float) -> float:
+        """A score with its metric's usual sign: an error is positive."""
+        return score if self.greater_is_better else -score
+
     def ignoring(self, param: str) -> list[str]:
         """The scorers that cannot be given `param`."""
         return [name for name, scorer in self._scorers.items() if param not in scorer.takes]
 
-    def weights(self, rows: Rows) -> Array | None:
-        """Of the rows, in the score that steers."""
-        return _weights(self._scorers[self.primary(self._scorers)], rows)
+    def row_losses(self, rows: Rows, predicted: Array, classifier: bool) -> Array:
+        """What each row adds to the loss that steers, up to a factor.
+
+        Squared errors stand in for a regression loss that has no formula here.
+        """
+        if classifier:
+            losses = (rows.truth != predicted).astype(float)
+        elif self.metric == "neg_mean_absolute_percentage_error":
+            losses = _relative_errors(rows.truth, predicted)
+        else:
+            errors = rows.truth - predicted
+            losses = np.abs(errors) if "absolute" in self.metric else errors**2
+        weights = _weights(self._scorers[self.primary(self._scorers)], rows)
+        return losses if weights is None else losses * weights
 
     def primary(self, names: Mapping[str, Any]) -> str:
         """Which of `names` steers. A callable's names are known only from what it returns."""
@@ -145,7 +242,7 @@ def _make_scorer(estimator: Any, spec: Any, params: set[str]) -> _Scorer:
             f"Unknown scoring {spec!r}. sklearn.metrics.get_scorer_names() lists the choices."
         )
     call = check_scoring(estimator, spec)
-    known = formulas.CLASSIFICATION if is_classifier(estimator) else formulas.REGRESSION
+    known = CLASSIFICATION if is_classifier(estimator) else REGRESSION
     transformed = False
     if params and get_config()["enable_metadata_routing"]:
         takes = for_metric = _routed(call, params)

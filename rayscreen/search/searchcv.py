@@ -23,15 +23,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from rayscreen.errors import RayscreenError
 from rayscreen.models.registry import MODELS, from_sklearn
-from rayscreen.search import wrappers
 from rayscreen.search.engines.ray_tune.session import is_ray_driver, reserved_cores
+from rayscreen.search.evaluation import n_model_features, refit
 from rayscreen.search.objective import Objective
-from rayscreen.search.records import Params, Progress, SearchOutcome, SearchSettings
-from rayscreen.search.results import cv_results, grid_rows, without_unconverged
+from rayscreen.search.pipeline import unwrap
+from rayscreen.search.records import Params, Progress, SearchOutcome, SearchSettings, format_params
+from rayscreen.search.results import cv_results, grid_rows, to_study, without_unconverged
 from rayscreen.search.run import run_search
 from rayscreen.search.scoring import SINGLE
 from rayscreen.search.space import Space, make_space
-from rayscreen.search.study import to_study
 
 if TYPE_CHECKING:
     from optuna import Study
@@ -155,7 +155,7 @@ class SearchCV(GridSearchCV):
             raise_errors=self.error_score == "raise",
         )
         # One row has no R², so GridSearchCV would give NaN for every candidate.
-        one_row = all(len(test) == 1 for _, test in objective.folds)
+        one_row = all(len(test) == 1 for _, test in objective.data.folds)
         objective.pooled = one_row and objective.scoring.metric == "r2"
         if score_params and not get_config()["enable_metadata_routing"]:
             for name in objective.scoring.ignoring("sample_weight"):
@@ -182,12 +182,12 @@ class SearchCV(GridSearchCV):
         spec = next((spec for spec in specs if spec is not None), None)
         if not isinstance(spec, str | os.PathLike | None):
             return make_space(spec, n_features=1)
-        final = from_sklearn(wrappers.unwrap(self.estimator)[1])
+        final = from_sklearn(unwrap(self.estimator)[1])
         own = next(name for name, model in MODELS.items() if isinstance(final, model))
         named = () if spec is None else make_space(spec, n_features=1).models
         # A file that compares families keeps them all; any other is for the estimator's.
         models = None if len(named) > 1 else [own]
-        return make_space(spec, n_features=objective.n_model_features(), models=models)
+        return make_space(spec, n_features=n_model_features(objective), models=models)
 
     def _settings(self) -> SearchSettings:
         engine = self.engine
@@ -223,13 +223,13 @@ class SearchCV(GridSearchCV):
         names, scorers = list(outcome.best.means), objective.scoring.scorers
         self.multimetric_ = objective.scoring.several or names != [SINGLE]
         self.scorer_ = scorers if objective.scoring.several else scorers[SINGLE]
-        self.n_splits_ = len(objective.folds)
+        self.n_splits_ = len(objective.data.folds)
         self.trials_, self.stopped_by_ = outcome.results, outcome.stopped_by
         if outcome.sampler == "grid":
             self.trials_ = grid_rows(outcome.results, space)
         rows = list(self.trials_)
         if space.named:
-            rows = [replace(row, params=objective.settable(row.params)) for row in rows]
+            rows = [replace(row, params=objective.resolver.settable(row.params)) for row in rows]
         error_score = math.nan if isinstance(self.error_score, str) else self.error_score
         self.cv_results_ = cv_results(rows, self.n_splits_, error_score, objective.train_scores)
         _warn_of_faults(outcome)
@@ -257,7 +257,7 @@ class SearchCV(GridSearchCV):
 
     def _refit(self, objective: Objective, workers: int | None) -> None:
         began, params = time.perf_counter(), self.trials_[self.best_index_].params
-        self.best_estimator_ = objective.refit(params, workers=workers)
+        self.best_estimator_ = refit(objective, params, workers=workers)
         self.refit_time_ = time.perf_counter() - began
         if hasattr(self.best_estimator_, "feature_names_in_"):
             self.feature_names_in_ = self.best_estimator_.feature_names_in_
@@ -272,7 +272,7 @@ class _Printer:
 
     def __call__(self, progress: Progress) -> None:
         if not progress.latest:
-            folds, left = len(self._objective.folds), progress.total - progress.done
+            folds, left = len(self._objective.data.folds), progress.total - progress.done
             _announce(
                 f"Fitting {folds} folds for each of {left} candidates, "
                 f"totalling {folds * left} fits",
@@ -280,7 +280,7 @@ class _Printer:
             )
         first = progress.done - len(progress.latest) + 1
         for count, trial in enumerate(progress.latest if self._verbose > 1 else (), first):
-            params = ", ".join(f"{name}={value}" for name, value in trial.params.items())
+            params = format_params(trial.params, spec="")
             end = f"score={trial.score:.4g}" if trial.status == "ok" else trial.status
             _announce(
                 f"[{count}/{progress.total}] {params}; {end}; {trial.seconds:.2f} s", sys.stdout

@@ -10,7 +10,6 @@ import numpy as np
 
 from rayscreen.models.parameters import WEIGHTS
 from rayscreen.qp.problem import Array
-from rayscreen.search.setups import Setup
 
 STORE_BYTES = 256 * 2**20
 STORE_TRIALS = 2048  # bounds the time of a look-up
@@ -39,11 +38,11 @@ class Neighbour:
     payload: Any
 
 
-def place_of(setup: Setup) -> Place:
-    params = vars(setup.model)
+def place_of(model: Any, preprocessing: int) -> Place:
+    params = vars(model)
     kernel = params["kernel"] if isinstance(params["kernel"], str) else id(params["kernel"])
     point = tuple(weight * _logarithm(params.get(name)) for name, weight in WEIGHTS.items())
-    return Place((type(setup.model).__name__, kernel, setup.preprocessing), point)
+    return Place((type(model).__name__, kernel, preprocessing), point)
 
 
 def _logarithm(value: Any) -> float:
@@ -60,7 +59,7 @@ def distances(sources: Array, target: Any) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class _Parcel:
+class _StoredBatch:
     """The solutions of one batch."""
 
     payload: Any
@@ -80,8 +79,8 @@ class SolutionStore:
         self.max_trials = max_trials
         self.on_evict: Callable[[Any], None] = lambda payload: None
         self.nbytes = 0
-        self._parcels: deque[_Parcel] = deque()
-        self._shelves: dict[Hashable, _Shelf] = {}
+        self._batches: deque[_StoredBatch] = deque()
+        self._indexes: dict[Hashable, _Index] = {}
         self._trials = 0
         self._hits = 0
         self._requests = 0
@@ -100,37 +99,37 @@ class SolutionStore:
 
     def add(self, payload: Any, nbytes: int, places: dict[int, Place]) -> None:
         """Keep the solutions of the trials in `places`, dropping the oldest to make room."""
-        self._parcels.append(_Parcel(payload, nbytes, places))
+        self._batches.append(_StoredBatch(payload, nbytes, places))
         self.nbytes += nbytes
         self._trials += len(places)
         for trial, place in places.items():
-            if place.family not in self._shelves:
-                self._shelves[place.family] = _Shelf()
-            self._shelves[place.family].append(trial, place.point, payload)
+            if place.family not in self._indexes:
+                self._indexes[place.family] = _Index()
+            self._indexes[place.family].append(trial, place.point, payload)
         while self.nbytes > self.max_bytes or self._trials > self.max_trials:
             self._evict()
 
     def nearest(self, place: Place) -> Neighbour | None:
-        shelf = self._shelves.get(place.family)
-        return None if shelf is None else shelf.nearest(place.point)
+        index = self._indexes.get(place.family)
+        return None if index is None else index.nearest(place.point)
 
     def clear(self) -> None:
-        while self._parcels:
+        while self._batches:
             self._evict()
 
     def _evict(self) -> None:
-        parcel = self._parcels.popleft()
-        self.nbytes -= parcel.nbytes
-        self._trials -= len(parcel.places)
-        for place in parcel.places.values():
-            shelf = self._shelves[place.family]
-            shelf.drop_oldest()
-            if not shelf.entries:
-                del self._shelves[place.family]
-        self.on_evict(parcel.payload)
+        batch = self._batches.popleft()
+        self.nbytes -= batch.nbytes
+        self._trials -= len(batch.places)
+        for place in batch.places.values():
+            index = self._indexes[place.family]
+            index.drop_oldest()
+            if not index.entries:
+                del self._indexes[place.family]
+        self.on_evict(batch.payload)
 
 
-class _Shelf:
+class _Index:
     """One family's trials, oldest first, with their points in one array."""
 
     def __init__(self) -> None:

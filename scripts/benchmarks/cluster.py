@@ -20,6 +20,7 @@ from sklearn.preprocessing import StandardScaler, scale
 from benchmarks.common import MSE, Row, agreement, grid, load, ranges, say
 from rayscreen import SVR
 from rayscreen.search.engines.ray_tune.session import ray_session
+from rayscreen.search.evaluation import n_model_features
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Progress, SearchSettings
 from rayscreen.search.run import run_search
@@ -129,7 +130,7 @@ def ray_folder() -> Path:
 
 def abalone_workloads(folder: Path) -> list[Workload]:
     objective = make_objective(folder)
-    features = objective.n_model_features()
+    features = n_model_features(objective)
     return [
         Workload("abalone, grid", objective, grid(features), "grid"),
         Workload("abalone, random", objective, ranges(features), "random", 50),
@@ -149,7 +150,7 @@ def measure(
     on_progress: Callable[[Progress], None] | None = None,
     folder: str | None = None,
 ) -> Timing:
-    space = make_space(workload.spec, n_features=workload.objective.X.shape[1])
+    space = make_space(workload.spec, n_features=workload.objective.data.X.shape[1])
     settings = SearchSettings(workload.sampler, workload.trials, 0, engine, workers, folder=folder)
     began = time.perf_counter()
     results = run_search(workload.objective, space, settings, on_progress, say).results

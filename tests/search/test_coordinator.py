@@ -6,10 +6,10 @@ import random
 import pytest
 from scipy.stats import loguniform
 
+from rayscreen.search.batch import TrialRunner
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.records import SearchSettings
 from rayscreen.search.samplers import SAMPLERS, make_sampler
-from rayscreen.search.trial import TrialRunner
 from tests.search.problems import GRID, objective, search, space
 
 OVERHEAD = 1e-4
@@ -25,7 +25,7 @@ def shipped(value):
 
 
 def finish(runner, batch, payloads):
-    run = runner.start(shipped(batch), payloads)
+    run = shipped(batch).start(runner, payloads)
     while not run.done:
         run.solve(run.steps)
     return shipped(run.report()), run.solutions()
@@ -57,7 +57,7 @@ def test_a_candidate_that_kills_its_workers_fails_alone():
     driver = coordinator()
     runner = TrialRunner(driver.objective)
     while work := driver.next_batch(1):
-        if any(task.candidate.number == 5 for task in work[0].tasks):
+        if any(candidate.number == 5 for candidate in work[0].candidates):
             driver.give_back(work[0].number, "out of memory")
         else:
             driver.record(*finish(runner, *work))
@@ -69,50 +69,53 @@ def test_a_candidate_that_kills_its_workers_fails_alone():
 
 def test_a_grid_is_walked_in_c_paths_with_the_costliest_first():
     batch, _ = coordinator().next_batch(1)
-    order = [(task.candidate.params["gamma"], task.candidate.params["C"]) for task in batch.tasks]
+    order = [(candidate.params["gamma"], candidate.params["C"]) for candidate in batch.candidates]
     assert order == [(gamma, C) for gamma in (0.2, 0.02) for C in GRID["C"] * 2]
-    assert [task.path_end for task in batch.tasks[:4]] == [100, 100, 100, None]
-    numbers = [task.candidate.number for task in batch.tasks]
-    assert [task.source for task in batch.tasks[:4]] == [None, *numbers[:3]]
+    assert [candidate.path_end for candidate in batch.candidates[:4]] == [100, 100, 100, None]
+    numbers = [candidate.number for candidate in batch.candidates]
+    assert [candidate.source for candidate in batch.candidates[:4]] == [None, *numbers[:3]]
 
 
 def test_random_candidates_mostly_start_from_a_smaller_c():
     spec = {"C": loguniform(0.1, 1000), "gamma": loguniform(0.01, 1)}
     batch, _ = coordinator(spec, "random", 50).next_batch(1)
-    C = {task.candidate.number: task.candidate.params["C"] for task in batch.tasks}
-    smaller = [C[task.source] < C[task.candidate.number] for task in batch.tasks[1:]]
+    C = {candidate.number: candidate.params["C"] for candidate in batch.candidates}
+    smaller = [C[candidate.source] < C[candidate.number] for candidate in batch.candidates[1:]]
     assert len(smaller) == 49
     assert sum(smaller) > 30
 
 
 def test_cheap_candidates_come_in_large_batches_that_shrink_at_the_end():
     driver = coordinator({"C": loguniform(0.1, 10)}, "random", 1000)
-    sizes = [len(batch.tasks) for batch, _ in iter(lambda: driver.next_batch(4, 0.002), None)]
+    sizes = [len(batch.candidates) for batch, _ in iter(lambda: driver.next_batch(4, 0.002), None)]
     assert sum(sizes) == 1000
     assert sizes[0] > 50 > 10 > sizes[-1]
 
 
-def test_a_forfeited_batch_is_beaten_only_by_a_better_leader():
+def test_a_running_batch_is_beaten_only_by_a_better_leader():
     driver = coordinator({"C": [1e-3, 10.0], "gamma": [0.1, 0.11]}, race=True)
     runner = TrialRunner(driver.objective)
     works = list(iter(lambda: driver.next_batch(4, OVERHEAD), None))
-    works.sort(key=lambda work: work[0].tasks[0].candidate.number)
-    runs = [runner.start(*work) for work in works[:3]]
+    works.sort(key=lambda work: work[0].candidates[0].number)
+    runs = [batch.start(runner, payloads) for batch, payloads in works[:3]]
     for run in runs:
         run.solve(run.steps)
-    assert not driver.is_beaten(runs[0].forfeit())
+    assert not driver.is_beaten(runs[0].if_pruned())
     driver.record(*finish(runner, *works[3]))
-    assert [driver.is_beaten(run.forfeit()) for run in runs] == [True, True, False]
-    driver.record(runs[0].forfeit())
+    assert [driver.is_beaten(run.if_pruned()) for run in runs] == [True, True, False]
+    driver.record(runs[0].if_pruned())
     assert driver.results[0].status == "pruned"
 
 
 @pytest.mark.parametrize(("model", "size"), [("svr", 1), ("twsvr", 8)])
 def test_candidates_of_one_factorisation_stay_together(model, size):
     batch, _ = coordinator({**GRID, "model": [model]}).next_batch(16, OVERHEAD)
-    assert len(batch.tasks) == size
+    assert len(batch.candidates) == size
 
 
 def test_threads_get_a_small_grid_one_kernel_at_a_time():
     driver = coordinator()
-    assert [len(batch.tasks) for batch, _ in iter(lambda: driver.next_batch(2), None)] == [8, 8]
+    assert [len(batch.candidates) for batch, _ in iter(lambda: driver.next_batch(2), None)] == [
+        8,
+        8,
+    ]

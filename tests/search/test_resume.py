@@ -71,7 +71,7 @@ def test_a_resume_repeats_nothing_and_can_extend(tmp_path, sampler):
 
 def changed_features():
     problem = objective()
-    problem.X[3, 2] += 1e-9
+    problem.data.X[3, 2] += 1e-9
     return {"problem": problem}
 
 

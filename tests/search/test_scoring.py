@@ -7,24 +7,24 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from rayscreen import SVC, SVR
-from rayscreen.search import formulas
+from rayscreen.search.batch import out_of_fold
+from rayscreen.search.evaluation import refit
 from rayscreen.search.objective import Objective
-from rayscreen.search.scoring import Answers
-from rayscreen.search.trial import out_of_fold
+from rayscreen.search.scoring import CLASSIFICATION, REGRESSION, Answers
 from rayscreen.system.files import safe_cell
 from tests.search.problems import classification, objective, regression, search
 
 
-@pytest.mark.parametrize("name", [*formulas.REGRESSION, *formulas.CLASSIFICATION])
+@pytest.mark.parametrize("name", [*REGRESSION, *CLASSIFICATION])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_formulas_equal_scikit_learns_scorers(name, weighted):
     rng = np.random.default_rng(0)
     y, noise, constant = rng.normal(size=30), rng.normal(size=30), np.zeros(30)
     weights = rng.integers(0, 4, 30).astype(float) if weighted else None
     cases = [(y, y + noise), (1e9 + y, 1e9 + noise), (constant, noise), (constant, constant)]
-    if name in formulas.CLASSIFICATION:
+    if name in CLASSIFICATION:
         cases = [(np.where(y > 0, "a", "b"), np.where(y + noise > 0, "a", "b"))]
-    formula = {**formulas.REGRESSION, **formulas.CLASSIFICATION}[name]
+    formula = {**REGRESSION, **CLASSIFICATION}[name]
     for truth, predicted in cases:
         answers = Answers(SVR(), predicted, None, None)
         expected = get_scorer(name)(answers, None, truth, sample_weight=weights)
@@ -34,8 +34,8 @@ def test_formulas_equal_scikit_learns_scorers(name, weighted):
 def test_any_regression_scorer_can_be_pooled():
     problem = objective(20, "neg_median_absolute_error", cv=LeaveOneOut(), pooled=True)
     reference = make_pipeline(StandardScaler(), svm.SVR())
-    predicted = cross_val_predict(reference, problem.X, problem.y, cv=LeaveOneOut())
-    expected = -median_absolute_error(problem.y, predicted)
+    predicted = cross_val_predict(reference, problem.data.X, problem.data.y, cv=LeaveOneOut())
+    expected = -median_absolute_error(problem.data.y, predicted)
     assert search(problem, {"C": [1.0]}).best.score == pytest.approx(expected, abs=2e-3)
 
 
@@ -49,9 +49,11 @@ def test_decision_values_can_be_pooled():
 def test_out_of_fold_predictions_follow_repeated_folds():
     problem = objective(cv=RepeatedKFold(n_splits=2, n_repeats=2, random_state=0))
     rows, predicted = out_of_fold(problem, {"C": 3.0})
-    X, y, reference = problem.X, problem.y, make_pipeline(StandardScaler(), svm.SVR(C=3))
-    expected = [reference.fit(X[train], y[train]).predict(X[test]) for train, test in problem.folds]
-    np.testing.assert_array_equal(rows, np.concatenate([test for _, test in problem.folds]))
+    X, y, reference = problem.data.X, problem.data.y, make_pipeline(StandardScaler(), svm.SVR(C=3))
+    expected = [
+        reference.fit(X[train], y[train]).predict(X[test]) for train, test in problem.data.folds
+    ]
+    np.testing.assert_array_equal(rows, np.concatenate([test for _, test in problem.data.folds]))
     np.testing.assert_allclose(predicted, np.concatenate(expected), atol=5e-3)
 
 
@@ -59,7 +61,7 @@ def test_a_refit_takes_implied_parameters_and_other_rows():
     problem = objective(implied=lambda params: {"standardscaler__with_std": params["C"] < 2})
     X, y = regression(40, seed=1)
     reference = make_pipeline(StandardScaler(with_std=False), svm.SVR(C=3)).fit(X, y)
-    fitted = problem.refit({"C": 3.0}, X, y)
+    fitted = refit(problem, {"C": 3.0}, X, y)
     np.testing.assert_allclose(fitted.predict(X), reference.predict(X), atol=5e-3)
 
 

@@ -30,7 +30,7 @@ from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 import rayscreen
 from rayscreen import RayscreenError, SearchCV
 from rayscreen.models.registry import MODELS
-from rayscreen.search.wrappers import parameter_prefix
+from rayscreen.search.pipeline import parameter_prefix
 from tests.search.problems import FOLDS, classification, regression
 
 X, y = regression()

@@ -15,7 +15,7 @@ from rayscreen.errors import RayscreenError
 from rayscreen.models.registry import MODELS
 from rayscreen.search.samplers import SAMPLERS, make_sampler
 from rayscreen.search.space import Range, make_space, packaged_spaces
-from rayscreen.search.space.identity import describe_value
+from rayscreen.search.space.dimensions import describe_value
 
 
 @pytest.fixture

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from rayscreen.search.store import SolutionStore, place_of
+from rayscreen.search.store import SolutionStore
 from tests.search.problems import objective
 
 PROBLEM = objective()
 
 
 def place(**params):
-    return place_of(PROBLEM.resolve(params))
+    return PROBLEM.resolver.resolve(params).place
 
 
 def nearest(stored, **params):

@@ -8,13 +8,12 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar, cast
 
-from rayscreen.search.batch import BatchRun
+from rayscreen.search.batch import BatchRun, TrialRunner, workspace_bytes
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.objective import Objective
-from rayscreen.search.race import RaceRun
+from rayscreen.search.race import Leader, RaceRun
 from rayscreen.search.records import SearchSettings
-from rayscreen.search.trial import TrialRunner, workspace_bytes
-from rayscreen.system.threads import available_cores, blas_threads, thread_pool
+from rayscreen.system.threads import available_cores, worker_pool
 
 _WAKE_SECONDS = 0.2  # a wait without end cannot be interrupted on every platform
 # What a race may hold unfinished, and so unlogged, before it starts no further batch.
@@ -31,8 +30,8 @@ def run(
     announce: Callable[[str], None],
 ) -> None:
     cores = settings.workers or available_cores()
-    scheduler = _Race if coordinator.is_race else _FoldByFold
-    with blas_threads(1), thread_pool(cores) as pool:
+    scheduler = _Racing if coordinator.race else _FoldByFold
+    with worker_pool(cores) as pool:
         try:
             scheduler(coordinator, objective, pool, cores).run()
         except BaseException:
@@ -47,7 +46,7 @@ class _Scheduler(ABC, Generic[_Run]):
         self._coordinator = coordinator
         self._pool = pool
         self._cores = cores
-        self._n_folds = len(objective.folds)
+        self._n_folds = len(objective.data.folds)
         self._runner = TrialRunner(objective, "local", workspace_bytes(cores))
         self._jobs: dict[Future[None], _Run] = {}
         self._finished: SimpleQueue[Future[None]] = SimpleQueue()
@@ -80,7 +79,8 @@ class _Scheduler(ABC, Generic[_Run]):
         work = self._coordinator.next_batch(self._cores)
         if work is None:
             return None
-        run = cast(_Run, self._runner.start(*work, self._coordinator.cancel))
+        batch, solutions = work
+        run = cast(_Run, batch.start(self._runner, solutions, self._coordinator.cancel))
         self._open[run] = 0
         self._folds_left += self._n_folds
         return run
@@ -119,11 +119,16 @@ class _FoldByFold(_Scheduler[BatchRun]):
             self._close(run)
 
 
-class _Race(_Scheduler[RaceRun]):
+class _Racing(_Scheduler[RaceRun]):
     """Takes many batches through a fold before any takes the next.
 
     Each candidate then meets the best of them all, and few get past their first fold.
     """
+
+    @property
+    def _leader(self) -> Leader | None:
+        assert self._coordinator.race is not None
+        return self._coordinator.race.leader
 
     def _submit(self) -> bool:
         if (run := self._choose()) is None:
@@ -138,7 +143,7 @@ class _Race(_Scheduler[RaceRun]):
 
     def _choose(self) -> RaceRun | None:
         idle = [run for run, jobs in self._open.items() if not (jobs or run.done)]
-        if idle and self._coordinator.leader is None and idle[0] is next(iter(self._open)):
+        if idle and self._leader is None and idle[0] is next(iter(self._open)):
             return idle[0]  # nothing can be pruned until one batch has finished
         if (not idle or self._has_room()) and (new := self._next_run()) is not None:
             return new
@@ -147,23 +152,23 @@ class _Race(_Scheduler[RaceRun]):
         return min(idle or ahead, key=self._started.__getitem__, default=None)
 
     def _after_job(self, run: RaceRun) -> None:
-        run.prune(self._coordinator.leader, self._open)
+        run.prune(self._leader, self._open)
         if not run.done:
             return
         ended = [run for run, jobs in self._open.items() if run.done and not jobs]
         may_wait = self._coordinator.can_wait and len(ended) < len(self._open)
         for each in ended:
-            each.prune(self._coordinator.leader, self._open)
-            if each.parked and not may_wait:
+            each.prune(self._leader, self._open)
+            if each.paused and not may_wait:
                 each.resume()
                 self._folds_left += self._started[each] - each.steps
                 self._started[each] = each.steps
-            if each.done and not each.parked:
+            if each.done and not each.paused:
                 self._close(each)
 
     def _has_room(self) -> bool:
         return (
             self._coordinator.can_wait
-            and sum(len(run.batch.tasks) for run in self._open) < _OPEN_CANDIDATES
+            and sum(len(run.batch.candidates) for run in self._open) < _OPEN_CANDIDATES
             and sum(run.spent for run in self._open) < _OPEN_SECONDS_FOR_A_CORE * self._cores
         )

@@ -4,12 +4,12 @@ from numbers import Integral
 from typing import Any
 
 from rayscreen.errors import RayscreenError
-from rayscreen.search.samplers.base import DEFAULT_TRIALS, Sampler
 from rayscreen.search.samplers.ga import GeneticSampler
 from rayscreen.search.samplers.grid import GridSampler
 from rayscreen.search.samplers.optuna import OptunaSampler
 from rayscreen.search.samplers.pso import SwarmSampler
 from rayscreen.search.samplers.random import RandomSampler
+from rayscreen.search.samplers.sampler import DEFAULT_TRIALS, Sampler
 from rayscreen.search.space import Space
 from rayscreen.search.space.reader import unknown
 

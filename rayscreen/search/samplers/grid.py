@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 
-from rayscreen.search.samplers.base import Sampler
+from rayscreen.search.records import Params
 from rayscreen.search.samplers.random import shuffled
-from rayscreen.search.space import Params
+from rayscreen.search.samplers.sampler import Sampler
 
 
 class GridSampler(Sampler):

@@ -5,11 +5,11 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rayscreen.search.samplers.base import Sampler
+from rayscreen.search.records import Params
 from rayscreen.search.samplers.random import random_candidates
-from rayscreen.search.space import Choices, Dimension, Params, Range, Space
-from rayscreen.search.space.identity import describe_value
-from rayscreen.search.study import new_study
+from rayscreen.search.samplers.sampler import Sampler
+from rayscreen.search.space import Choices, Dimension, Range, Space
+from rayscreen.search.space.dimensions import describe_value
 
 if TYPE_CHECKING:
     from optuna import Trial
@@ -166,3 +166,15 @@ def _finish(trial: "Trial", score: float | None) -> None:
         # Exhaustive samplers call Study.stop at their end, which raises outside Study.optimize.
         if "Study.stop" not in str(error):
             raise
+
+
+def new_study(**options: Any) -> Any:
+    """`optuna.create_study` without its log line; the user's verbosity stays as it was."""
+    import optuna
+
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
+    try:
+        return optuna.create_study(direction="maximize", **options)
+    finally:
+        optuna.logging.set_verbosity(verbosity)

@@ -10,9 +10,10 @@ from collections.abc import Hashable, Sequence
 from random import Random
 from typing import ClassVar
 
-from rayscreen.search.samplers.base import Sampler
+from rayscreen.search.records import Params
 from rayscreen.search.samplers.random import random_candidates
-from rayscreen.search.space import Params, Space
+from rayscreen.search.samplers.sampler import Sampler
+from rayscreen.search.space import Space
 
 Position = list[float]
 

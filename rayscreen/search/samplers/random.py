@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from random import Random
 
-from rayscreen.search.samplers.base import Sampler
-from rayscreen.search.space import Branch, Params, Space
+from rayscreen.search.records import Params
+from rayscreen.search.samplers.sampler import Sampler
+from rayscreen.search.space import Branch, Space
 
 # After this many repeats in a row, a finite branch is listed and any other counts as used up.
 PATIENCE_FINITE = 20

@@ -2,7 +2,7 @@
 
 from rayscreen.search.space.build import make_space, packaged_spaces
 from rayscreen.search.space.dimensions import Choices, Dimension, Distribution, Range
-from rayscreen.search.space.space import Branch, Edge, Params, Space
+from rayscreen.search.space.space import Branch, Edge, Space
 
 __all__ = [
     "Branch",
@@ -10,7 +10,6 @@ __all__ = [
     "Dimension",
     "Distribution",
     "Edge",
-    "Params",
     "Range",
     "Space",
     "make_space",

@@ -4,9 +4,12 @@ Every dimension maps the unit interval onto its values (`at`) and back (`unit`),
 works in the unit cube and never asks about scales or types.
 """
 
+import functools
+import inspect
 import math
+import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -15,7 +18,6 @@ from typing import Any
 import numpy as np
 
 from rayscreen.errors import RayscreenError
-from rayscreen.search.space.identity import describe_value
 
 GRID_POINTS = 5
 GRID_QUANTILES = [(index + 0.5) / GRID_POINTS for index in range(GRID_POINTS)]
@@ -26,6 +28,47 @@ TAIL = 1e-4
 
 def is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def is_plain(value: object) -> bool:
+    return value is None or isinstance(value, str | int | float)
+
+
+def describe_value(value: Any) -> Any:
+    """A JSON scalar: the value itself if it is one, else text that is the same in every process."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    return value if is_plain(value) else _spell(value)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        return _spell(value.tolist())
+    if isinstance(value, Mapping):
+        pairs = sorted(f"{_spell(key)}: {_spell(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_spell, value)) + "]"
+    if isinstance(value, set | frozenset):
+        return "{" + ", ".join(sorted(map(_spell, value))) + "}"
+    if isinstance(value, functools.partial):
+        return f"partial({_spell([value.func, value.args, value.keywords])})"
+    if hasattr(value, "__qualname__"):
+        return str(value.__qualname__)
+    if hasattr(value, "get_params"):
+        # An estimator's repr is shortened when long, and depends on scikit-learn's settings.
+        return f"{type(value).__name__}({_spell(_changed_params(value))})"
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def _changed_params(estimator: Any) -> dict[str, Any]:
+    """Without the defaults, so that a release that adds a parameter can resume older runs."""
+    declared = inspect.signature(type(estimator)).parameters
+    return {
+        name: value
+        for name, value in estimator.get_params(deep=False).items()
+        if name not in declared or _spell(value) != _spell(declared[name].default)
+    }
 
 
 def spans_decades(low: float, high: float) -> bool:

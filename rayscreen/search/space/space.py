@@ -10,10 +10,16 @@ from typing import Any
 import numpy as np
 
 from rayscreen.models.parameters import REAL_PARAMETERS
-from rayscreen.search.space.dimensions import Choices, Dimension, Distribution, Range, is_number
-from rayscreen.search.space.identity import describe_value, is_plain
-
-Params = dict[str, Any]
+from rayscreen.search.records import Params
+from rayscreen.search.space.dimensions import (
+    Choices,
+    Dimension,
+    Distribution,
+    Range,
+    describe_value,
+    is_number,
+    is_plain,
+)
 
 # A winner within this share of a range's end counts as lying on it.
 EDGE_MARGIN = 0.02

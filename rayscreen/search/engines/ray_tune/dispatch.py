@@ -98,16 +98,16 @@ class Dispatcher:
         """Be told, at each of Tune's steps, for how many workers Ray has found room."""
         self.fault = self.fault or self._wait.update(waiting=not workers and bool(self._live))
 
-    def is_beaten(self, forfeit: BatchReport) -> bool:
+    def is_beaten(self, report: BatchReport) -> bool:
         """Record a racing batch as pruned if the present leader leaves it no hope."""
-        beaten = self._coordinator.is_beaten(forfeit)
+        beaten = self._coordinator.is_beaten(report)
         if beaten:
-            self._coordinator.record(forfeit)
+            self._coordinator.record(report)
         return beaten
 
     def take(self, trial: str, result: dict[str, Any]) -> None:
         """Use a worker's result, and remove from it what Tune need not keep."""
-        result.pop("forfeit", None)
+        result.pop("if_pruned", None)
         if "fault" in result:
             self.fault = RayscreenError(" ".join(result["fault"].split()))
         if result.get("sources_lost"):
@@ -179,7 +179,7 @@ class RaceScheduler(_Hook, FIFOScheduler):
     """Stops a racing trial whose candidates have all fallen hopelessly behind the leader."""
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
-        if "forfeit" in result and self._dispatcher.is_beaten(result["forfeit"]):
+        if "if_pruned" in result and self._dispatcher.is_beaten(result["if_pruned"]):
             return TrialScheduler.STOP
         return TrialScheduler.CONTINUE
 

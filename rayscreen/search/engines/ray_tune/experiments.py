@@ -168,6 +168,6 @@ class _Gauges:
             "store_hit_rate": progress.store_hit_rate,
         }
         if progress.leaders:
-            values["best_score"] = self._objective.shown(progress.leaders[0].score)
+            values["best_score"] = self._objective.scoring.shown(progress.leaders[0].score)
         for name, value in values.items():
             self._gauges[name].set(value, self._tags)

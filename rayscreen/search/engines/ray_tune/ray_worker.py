@@ -13,9 +13,8 @@ import ray
 from filelock import FileLock
 
 from rayscreen.models.warmup import compile_solver
-from rayscreen.search.race import RaceRun
-from rayscreen.search.records import Batch, Params, Solutions, TrialResult
-from rayscreen.search.trial import TrialRunner
+from rayscreen.search.batch import Batch, TrialRunner
+from rayscreen.search.records import Params, Solutions, TrialResult, format_params
 from rayscreen.system.threads import blas_threads
 
 _STORE_SECONDS = 5.0  # Beyond this, solving from cold is quicker than waiting.
@@ -42,16 +41,9 @@ class RayWorker:
         batch, sources = pickle.loads(config["batch"].getvalue())
         self._say(f"solving {_title(batch)}")
         solutions = self._fetch(sources)
-        run = self._runner.start(batch, solutions, cancel)
+        run = batch.start(self._runner, solutions, cancel)
         with blas_threads(config["cpus"]):
-            while not run.done:
-                run.solve(run.steps, config["cpus"])
-                if isinstance(run, RaceRun):
-                    run.prune(batch.leader)
-                    if run.done and run.parked:
-                        run.resume()
-                    if not run.done:
-                        news["forfeit"] = run.forfeit()
+            run.solve_all(config["cpus"], lambda report: news.update(if_pruned=report))
         if cancel.is_set():
             self._say(f"stopped {_title(batch)}")
             return {}
@@ -64,11 +56,11 @@ class RayWorker:
         if not batches:
             return []
         try:
-            parcels = ray.get(self._ask("find", batches), timeout=_STORE_SECONDS)
+            pickles = ray.get(self._ask("find", batches), timeout=_STORE_SECONDS)
         except (ray.exceptions.RayError, ValueError):
             return []
         # Unpickling gives writable arrays, as numba would compile again for read-only ones.
-        return [pickle.loads(parcel) for parcel in parcels]
+        return [pickle.loads(each) for each in pickles]
 
     def _publish(self, batch: int, solutions: Solutions) -> bool:
         try:
@@ -87,29 +79,27 @@ class RayWorker:
     def _line(self, result: TrialResult) -> str:
         line = f"trial {result.number} {result.status} in {result.seconds:.3g} s"
         if result.status == "ok":
-            line += f", score {self._objective.shown(result.score):.6g}"
+            line += f", score {self._objective.scoring.shown(result.score):.6g}"
         if result.source_trial is not None:
             line += (
                 f", from trial {result.source_trial} ({result.screened_proved:.0%} proved,"
                 f" {result.screened_set_aside:.0%} set aside)"
             )
-        return f"{line}: {_describe(result.params)} {result.error}".rstrip()
+        return f"{line}: {_one_line(result.params)} {result.error}".rstrip()
 
     def _say(self, text: str) -> None:
         print(text, file=self._log, flush=True)
 
 
 def _title(batch: Batch) -> str:
-    first, more = batch.tasks[0].candidate, len(batch.tasks) - 1
-    return f"trial {first.number} ({_describe(first.params)})" + (
+    first, more = batch.candidates[0], len(batch.candidates) - 1
+    return f"trial {first.number} ({_one_line(first.params)})" + (
         f" and {more} more" if more else ""
     )
 
 
-def _describe(params: Params) -> str:
-    shown = (f"{value:.4g}" if isinstance(value, float) else value for value in params.values())
-    text = ", ".join(f"{name}={value}" for name, value in zip(params, shown, strict=True))
-    return " ".join(text.split())
+def _one_line(params: Params) -> str:
+    return " ".join(format_params(params).split())
 
 
 def _compile_once_per_node(folder: Path, say: Callable[[str], None]) -> None:

@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from rayscreen.errors import RayscreenError
-from rayscreen.search.space import Params, Space
+from rayscreen.search.records import Params
+from rayscreen.search.space import Space
 
 DEFAULT_TRIALS = 60
 MAX_TRIALS = 1_000_000

@@ -1,8 +1,9 @@
-"""From a candidate's parameters to its final estimator and its preprocessing."""
+"""A candidate, and how its parameters become a final estimator and the steps around it."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,56 @@ from sklearn.base import clone, is_classifier
 
 from rayscreen.errors import RayscreenError
 from rayscreen.models.registry import MODELS, from_sklearn
-from rayscreen.search import wrappers
+from rayscreen.search.pipeline import inner, own_names, parameter_prefix, unwrap, with_final
 from rayscreen.search.records import Params
+from rayscreen.search.store import Place, place_of
 
 
-@dataclass(frozen=True)
-class Setup:
-    """A candidate in two parts, of which the second is fitted once a fold and then shared."""
+@dataclass(eq=False)
+class Candidate:
+    """One point of the space, from the sampler's draw until it has a `TrialResult`."""
 
-    model: Any  # one of our estimators, unfitted
+    number: int  # from 0, in the sampler's order
+    params: Params
+    model: Any  # the final estimator as one of ours, unfitted
     structure: Params  # the parameters that change anything around it
     preprocessing: int  # equal for candidates that can share prepared folds
+    losses: int = 0  # of workers that were running it
+
+    # Set each time that it is put into a batch.
+    source: int | None = None  # the trial to warm start from: earlier in the batch, or stored
+    first_fold_source: int | None = None  # a nearer one, which was pruned after that fold
+    path_end: float | None = None  # the largest C to come with all else equal
+    attached: bool = False  # it shares a costly factorisation with the candidate before it
+
+    @cached_property
+    def fault(self) -> Exception | None:
+        """Why its parameters cannot be used."""
+        try:
+            self.model.check_params()
+        except (ValueError, TypeError) as fault:
+            return fault
+        return None
+
+    @cached_property
+    def place(self) -> Place:
+        return place_of(self.model, self.preprocessing)
+
+    @cached_property
+    def kernel(self) -> Hashable:
+        """Equal for candidates that share a kernel matrix."""
+        return (self.place.family, self.model.kernel_key()) if self.fault is None else None
+
+    @property
+    def path(self) -> Hashable:
+        """Equal for candidates that differ only in C."""
+        return self.kernel, self.place.point[1:]
+
+    def is_attached_to(self, other: "Candidate") -> bool:
+        """Whether they share a factorisation, which costs more than all the solves that use it."""
+        model = self.model
+        factorised = model.factorises and model.kernel != "linear"
+        return factorised and self.fault is None and self.kernel == other.kernel
 
 
 @dataclass(frozen=True)
@@ -45,21 +85,26 @@ class _Structure:
 
 
 class Resolver:
-    """Makes Setups, calling scikit-learn's slow `clone` and `get_params` once a structure."""
+    """Makes candidates, calling scikit-learn's slow `clone` and `get_params` once a structure.
 
-    def __init__(self, estimator: Any) -> None:
+    `implied` derives further parameters from a candidate's own.
+    """
+
+    def __init__(self, estimator: Any, implied: Callable[[Params], Params] | None = None) -> None:
+        self._implied = implied
         self._estimator = estimator
-        self._prefix = wrappers.parameter_prefix(estimator)
-        self._own_names = wrappers.own_names(estimator)
+        self._prefix = parameter_prefix(estimator)
+        self._own_names = own_names(estimator)
         self._structures: dict[Hashable, _Structure] = {}
         self._preprocessings: dict[Hashable, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Resolver, (self._estimator,)  # its keys hold ids, which mean nothing elsewhere
+        # Its keys hold ids, which mean nothing elsewhere.
+        return Resolver, (self._estimator, self._implied)
 
-    def resolve(self, params: Params) -> Setup:
+    def resolve(self, given: Params, number: int = 0) -> Candidate:
         """Unknown names raise here. Bad values are left for the trial, which then fails."""
-        params = dict(params)
+        params = {**({} if self._implied is None else self._implied(given)), **given}
         name = params.pop("model") if isinstance(params.get("model"), str) else None
         # An object must be in place before its own parameters are set, as in `kernel__nu`.
         around = {
@@ -73,7 +118,23 @@ class Resolver:
             family = structure.families[name] = _make_family(structure.final, name)
         own = {key.removeprefix(structure.prefix): params[key] for key in params.keys() - around}
         model = _configure(family, own)
-        return Setup(model, structure.params, self._preprocessing(structure, family, model))
+        preprocessing = self._preprocessing(structure, family, model)
+        return Candidate(number, given, model, structure.params, preprocessing)
+
+    def assemble(self, candidate: Candidate) -> Any:
+        """A candidate's whole estimator, new and unfitted."""
+        if inner(self._estimator) is None:
+            return copy.copy(candidate.model)
+        around = _restructure(self._estimator, candidate.structure)
+        return with_final(around, copy.copy(candidate.model))
+
+    def settable(self, params: Params) -> Params:
+        """Bare names, as a YAML space has them, in the form that `estimator.set_params` takes."""
+        prefix = self._prefix
+        settable = {prefix + name: value for name, value in params.items()}
+        if prefix and (family := settable.pop(prefix + "model", None)):
+            settable[prefix.removesuffix("__")] = self.resolve({"model": family}).model
+        return settable
 
     def _is_structural(self, key: str) -> bool:
         if "__" not in key:
@@ -83,8 +144,8 @@ class Resolver:
     def _structure(self, params: Params) -> _Structure:
         key = _identity(params)
         if key not in self._structures:
-            estimator = restructure(self._estimator, params)
-            prefix, final = wrappers.parameter_prefix(estimator), wrappers.unwrap(estimator)[1]
+            estimator = _restructure(self._estimator, params)
+            prefix, final = parameter_prefix(estimator), unwrap(estimator)[1]
             self._structures[key] = _Structure(params, prefix, final, {})
         return self._structures[key]
 
@@ -99,7 +160,7 @@ class Resolver:
         return self._preprocessings.setdefault(key, len(self._preprocessings))
 
 
-def restructure(estimator: Any, params: Params) -> Any:
+def _restructure(estimator: Any, params: Params) -> Any:
     """An unfitted copy with `params` set."""
     try:
         return clone(estimator).set_params(**clone(params, safe=False))
@@ -149,7 +210,7 @@ def _carry_over(source: Any, target: Any) -> Any:
 def _configure(family: _Family, params: Params) -> Any:
     if not params.keys() <= family.names:
         # Unknown, or scikit-learn's alone: the conversion honours it or refuses it by name.
-        return _with_requests(from_sklearn(restructure(family.given, params)), family.given)
+        return _with_requests(from_sklearn(_restructure(family.given, params)), family.given)
     model = copy.copy(family.ours)
     vars(model).update(params)
     return model

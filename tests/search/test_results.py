@@ -5,7 +5,7 @@ from sklearn.preprocessing import StandardScaler
 
 from rayscreen.errors import RayscreenError
 from rayscreen.search.records import TrialResult
-from rayscreen.search.study import to_study
+from rayscreen.search.results import to_study
 
 TRIALS = [
     TrialResult(0, {"C": 0.1, "gamma": "scale", "degree": 2}, "ok", -3.0, fit_times=[2.0]),
