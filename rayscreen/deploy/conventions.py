@@ -38,7 +38,7 @@ NUMBER = {
     "comma": rf"[-+]?(?:(?:{_WITH_POINTS}|[0-9]+)(?:,[0-9]+)?|,[0-9]+){_EXPONENT}",
 }
 CURRENCY = "[$€£¥₹₩₽]"
-WITH_UNIT = r"[-+]?\d[\d.,]*\s*[^\d\s.,\-/:]\S{0,7}"
+_WITH_UNIT = r"[-+]?\d[\d.,]*\s*[^\d\s.,\-/:]\S{0,7}"
 CLOCK = r"(?:\d+ days?,? )?\d{1,3}:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?"
 BELOW, ABOVE = "[<≤≦＜]", "[>≥≧＞]"
 CENSORED = f"(?:{BELOW}|{ABOVE})=? ?"
@@ -236,6 +236,20 @@ def _hours(clock: pd.Series) -> np.ndarray:
         for time in distinct
     ]
     return np.array([*hours, np.nan])[codes]
+
+
+def with_units(text: pd.Series) -> pd.Series:
+    """Which texts are a number and a unit. Plots such as 3A, and ranks such as 2nd, are not."""
+    is_label = text.str.fullmatch(r"\d+(?:[A-Z]|st|nd|rd|th)")
+    endings = set(text[is_label].str.lstrip("0123456789").unique())
+    are_labels = len(endings) > 2 and not endings <= set("KMBGT")  # as in 5K, 2M and 1B
+    return text.str.fullmatch(_WITH_UNIT) & ~(is_label & are_labels)
+
+
+def are_mixtures(distinct: Iterable[str]) -> bool:
+    """Whether texts that look like durations are shares of a hundred, such as 70:30."""
+    shares = (text.split(":") for text in distinct)
+    return all(all(map(str.isdecimal, parts)) and sum(map(int, parts)) == 100 for parts in shares)
 
 
 def may_be_dates(distinct: pd.Series) -> bool:

@@ -87,7 +87,7 @@ def read_table(path: str | Path, options: ReadOptions = DEFAULTS) -> Table:
         frozenset(unnamed),
         options.encoding,
         source.target,
-        weights,
+        None if weights is None else weights[frame.index],
     )
 
 

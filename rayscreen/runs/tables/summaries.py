@@ -170,12 +170,12 @@ class Labels:
             is_everyday = EVERYDAY.fullmatch(label)
             if not rows or (is_everyday and not self.holds_names and len(rows) > 2):
                 continue
+            is_limit = is_edge and not self.at and re.fullmatch(LIMIT, label)
+            is_certain = is_limit or CERTAIN.fullmatch(label)
             if not self._leads(rows[0]):
                 sure |= {row for row in rows if is_everyday and self._is_beside(row, sure)}
-            elif CERTAIN.fullmatch(label) or (
-                is_edge and not self.at and re.fullmatch(LIMIT, label)
-            ):
-                sure.update(rows)
+            elif is_certain and not self._is_category(rows):
+                (sure if self.holds_names or is_edge else unsure).update(rows)
             elif is_everyday:
                 beside = {row for row in rows if self._is_beside(row, sure)}
                 sure |= beside
@@ -191,6 +191,11 @@ class Labels:
                     f"the others: {listing(self.block.rows[rows], 5)}; --skip leaves rows out."
                 )
         return sure, unsure
+
+    def _is_category(self, rows: list[int]) -> bool:
+        """Whether a label recurs as no summary does, like Subtotal among kinds of surgery."""
+        is_dense = 1 in np.diff(rows) or 3 * len(rows) > len(self.cells)
+        return not self.holds_names and len(rows) > LAST_ROWS and is_dense
 
     def _is_bare(self, row: int) -> bool:
         """Whether the label is just the word, or adds the name of the group above to it."""

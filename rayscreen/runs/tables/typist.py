@@ -26,13 +26,14 @@ from rayscreen.deploy.conventions import (
     CENSORED,
     CLOCK,
     SPELT,
-    WITH_UNIT,
     Conventions,
+    are_mixtures,
     may_be_dates,
     model_reading,
     sole_reading,
     suggested_spellings,
     training_spelling,
+    with_units,
 )
 from rayscreen.runs.tables.table import ID_NAME, MAX_CATEGORIES, ReadOptions
 from rayscreen.runs.tables.values import (
@@ -156,6 +157,8 @@ class Typist:
         column = in_one_notation(read_as("number", cells))
         if column.is_mostly_read():
             if len(column.starting(f"{CLOCK}$")):
+                if are_mixtures(column.texts()):
+                    return None
                 self.durations.append(name)
             return self._compact_dates(name, column) or column
         distinct = pd.Series(cells.drop_null().unique(), dtype="str")
@@ -227,7 +230,7 @@ class Typist:
         text = pd.Series(cells, dtype="str")
         counts = text.value_counts()
         if name not in self.kinds and len(counts) > 10:
-            has_unit = text.str.fullmatch(WITH_UNIT)
+            has_unit = with_units(text)
             if has_unit.sum() > 0.8 * counts.sum():
                 advice = "has a unit; remove the units, or give --categorical or --drop"
                 raise CellError(has_unit.argmax(), advice)

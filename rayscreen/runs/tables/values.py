@@ -226,7 +226,8 @@ def _stands_apart(value: float, others: np.ndarray) -> bool:
         return False
     gap = max(others[0] - value, value - others[-1])
     spread = np.ptp(np.quantile(others, [0.1, 0.9]))
-    if not _looks_like_code(value):
+    is_price = value % 1 > 0 and np.isclose(others % 1, value % 1).mean() > 0.5  # 99.99 by 9.99
+    if not _looks_like_code(value) or (is_price and 0 < value < 10 * others[-1]):
         return len(others) >= 10 and gap > ANY_GAP * spread
     is_only_negative = value <= -99 and others[0] >= 0 and (_is_nines(value) or len(others) >= 10)
     return is_only_negative or gap > CODE_GAP * spread

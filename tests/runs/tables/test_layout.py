@@ -104,11 +104,28 @@ def test_a_summary_that_does_not_add_up_is_refused_and_both_options_work(save):
         ["AL", "AK", "SD", "TX", "UT", "VT", "Max", "WA", "WI", "WV", "WY", "NY"],
         ["a", "b", "", "d", "e", "f", "", "h", "i", "j", "k", ""],
         ["mean", "sum", "first"] * 4,
+        ["Subtotal", "Partial"] * 6,
+        ["Partial"] * 7 + ["Subtotal"] * 5,
+        ["above", "Detection limit", "Detection limit", "above"] * 3,
     ],
 )
 def test_samples_that_are_named_like_summaries_stay(save, labels):
     rows = [[label, *row[1:]] for label, row in zip(labels, ROWS, strict=True)]
     assert_samples(read_table(save([HEADER, *rows])).frame)
+
+
+def test_a_rare_category_named_like_a_subtotal_is_not_dropped_unasked(save):
+    labels = ["Distal", "Subtotal gastrectomy", "Distal", "Proximal"] * 3
+    path = save([HEADER, *([label, *row[1:]] for label, row in zip(labels, ROWS, strict=True))])
+    with pytest.raises(RayscreenError, match="--keep-rows 3,7,11 "):
+        read_table(path)
+    assert_samples(read_table(path, ReadOptions(keep_rows="3,7,11")).frame)
+
+
+def test_weights_follow_their_rows_when_the_sums_are_left_out(save):
+    rows = [f"{x},{y},{{2}}" for x, y in [*NUMBERS[:, :2], NUMBERS[:, :2].sum(axis=0)]]
+    path = save(["@relation r", "@attribute x real", "@attribute y real", "@data", *rows])
+    assert select(read_table(path), Roles("y")).weights.tolist() == [2] * 12
 
 
 @pytest.mark.parametrize("remark", ["below detection limit", "LOD", "mean"])

@@ -251,3 +251,27 @@ def test_imputed_cells_are_counted_and_an_empty_column_is_far(bench, capsys):
     assert "training median: 'x' (2)" in said and "No row" not in said
     assert bench.predict(["NA", "?"], "--far").far.all()
     assert "No row has a value for 'x'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [f"{row}{letter}" for row in range(1, 5) for letter in "ABC"],
+        ["1st", "2nd", "3rd", *(f"{rank}th" for rank in range(4, 13))],
+        ["50:50", "70:30", "80:20", "30:70"] * 3,
+    ],
+)
+def test_labels_that_look_like_units_or_durations_are_categories(bench, cells):
+    table = bench.read(cells * 2)
+    assert not table.faults
+    assert table.frame.x.tolist() == cells * 2
+
+
+def test_thousands_and_millions_are_not_taken_for_labels(bench):
+    assert "has a unit" in bench.read([f"{n}{end}" for n in range(5) for end in "KMB"]).faults["x"]
+
+
+def test_a_price_of_nines_among_such_prices_is_no_code():
+    prices = [9.99, 14.99, 19.99, 29.99]
+    assert find_code(np.array([*prices, 99.99] * 3)) is None
+    assert find_code(np.array([*prices, 9999.99] * 3)) == 9999.99
