@@ -18,7 +18,7 @@ from rayscreen.deploy.encoding import BLOCK_CELLS, Encoding
 from rayscreen.deploy.kernel import kernel_type
 from rayscreen.errors import RayscreenError
 
-MAX_CATEGORIES = 10_000
+MAX_ONE_HOT = 10_000  # features from one column; the command has a lower limit of its own
 # A cycle that the training dates cover less than this would be extrapolated in use.
 _LEAST_COVER = 0.85
 
@@ -105,9 +105,9 @@ def _text_column(name: str, cells: pd.Series) -> TextColumn:
     exact = _case_matters(counts)
     spell = as_seen if exact else fold
     spellings = {spell(text): text for text in map(as_text, counts.index[counts > 0])}
-    if len(spellings) > MAX_CATEGORIES:
+    if len(spellings) > MAX_ONE_HOT:
         raise RayscreenError(
-            f"column {name!r} has {len(spellings):,} categories; the limit is {MAX_CATEGORIES:,}"
+            f"column {name!r} has {len(spellings):,} categories; the limit is {MAX_ONE_HOT:,}"
         )
     return TextColumn(name, tuple(spellings[key] for key in sorted(spellings)), exact)
 

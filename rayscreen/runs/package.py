@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.compose import TransformedTargetRegressor
-from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
 from rayscreen.deploy import modelfile
@@ -21,6 +20,7 @@ from rayscreen.deploy.region import Region, nearest_distance
 from rayscreen.errors import RayscreenError
 from rayscreen.models.base import ScreenedEstimator
 from rayscreen.runs.encoder import TableEncoder, numbered_names
+from rayscreen.search.pipeline import feature_steps, unwrap
 
 _SUPPORTED = (
     "a model file holds one of rayscreen's estimators, optionally after one StandardScaler or "
@@ -93,20 +93,21 @@ def _sorted_errors(residuals: Any) -> np.ndarray | None:
 
 def _unwrap(fitted: Any) -> tuple[list[Any], Machine]:
     """The steps that the features pass, the estimator last, and its machine in target units."""
-    if isinstance(fitted, ScreenedEstimator):
-        return [fitted], _fitted(fitted, "machine_")
-    if isinstance(fitted, Pipeline):
-        *transformers, last = (step for _, step in fitted.steps)
-        steps, machine = _unwrap(last)
-        return [step for step in transformers if step not in (None, "passthrough")] + steps, machine
-    if isinstance(fitted, TransformedTargetRegressor):
-        steps, machine = _unwrap(_fitted(fitted, "regressor_"))
-        return steps, _in_target_units(machine, fitted)
-    if hasattr(fitted, "refit"):
-        if not fitted.refit:
-            raise RayscreenError("a search with refit=False has no model to save")
-        return _unwrap(_fitted(fitted, "best_estimator_"))
-    raise _unsupported(fitted)
+    wrappers, final = unwrap(fitted, subclasses=True)
+    on_target = [each for each in wrappers if isinstance(each, TransformedTargetRegressor)]
+    for wrapper in on_target:
+        _fitted(wrapper, "regressor_")
+    if isinstance(final, ScreenedEstimator):
+        steps, machine = [final], _fitted(final, "machine_")
+    elif not hasattr(final, "refit"):
+        raise _unsupported(final)
+    elif final.refit:
+        steps, machine = _unwrap(_fitted(final, "best_estimator_"))
+    else:
+        raise RayscreenError("a search with refit=False has no model to save")
+    for wrapper in reversed(on_target):
+        machine = _in_target_units(machine, wrapper)
+    return feature_steps(fitted, subclasses=True) + steps, machine
 
 
 def _in_target_units(machine: Machine, wrapper: TransformedTargetRegressor) -> Machine:

@@ -18,8 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 
 from benchmarks.common import MSE, Row, agreement, grid, load, ranges, say
-from rayscreen import SVR
-from rayscreen.search.engines.ray_tune.session import ray_session
+from rayscreen import SVR, ray_session
 from rayscreen.search.evaluation import n_model_features
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Progress, SearchSettings

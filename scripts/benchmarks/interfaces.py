@@ -18,10 +18,10 @@ from sklearn.preprocessing import minmax_scale, scale
 
 import rayscreen
 from benchmarks.common import Array, Row, load, timed
+from rayscreen import read_table
 from rayscreen.cli.main import main
 from rayscreen.models.registry import MODELS
 from rayscreen.runs.export.write import open_session
-from rayscreen.runs.tables.read import read_table
 from rayscreen.search.samplers import SAMPLERS
 
 DATA = "power_plant"

@@ -7,7 +7,7 @@ from sklearn import svm
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.decomposition import PCA
 from sklearn.model_selection import cross_val_predict
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from rayscreen import SVC, SVR, TSVR, TWSVM, TWSVR, RayscreenError, SearchCV, load, save
@@ -97,6 +97,16 @@ def test_anything_else_is_refused_by_name(estimator, message, path):
     with pytest.raises(RayscreenError, match=message):
         save(estimator.fit(X, Y), path)
     assert not path.exists()
+
+
+def test_a_subclass_of_pipeline_and_a_search_inside_it_are_saved(path):
+    class Steps(Pipeline):
+        pass
+
+    search = SearchCV(SVR(), {"C": [1]}, cv=2, engine="local")
+    fitted = scaled_target(Steps([("scale", StandardScaler()), ("search", search)])).fit(X, Y)
+    save(fitted, path)
+    assert_allclose(load(path).predict(X), fitted.predict(X))
 
 
 def test_an_unfitted_estimator_is_refused(path):
