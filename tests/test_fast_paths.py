@@ -36,7 +36,7 @@ def entries(monkeypatch):
 
 
 @pytest.mark.parametrize(("rows", "C"), [(600, 1000), (1000, 300)])
-def test_splitting_spares_most_steps_at_a_large_C(rows, C):
+def test_admm_spares_most_steps_at_a_large_C(rows, C):
     model = SVR(C=C, gamma=0.3).fit(*table(0, rows, 3))
     assert model.converged_
     assert model.n_iter_ < 60_000  # about 13,000; pair steps alone take 300,000

@@ -133,16 +133,15 @@ def brief(function: Callable[..., Any]) -> Any:
     return _cached(function, nogil=False)
 
 
-def part(function: Callable[..., Any]) -> Any:
+def part(function: Callable[..., Any], **further: Any) -> Any:
     """What only compiled code may call."""
-    flags: dict[str, Any] = _FLAGS | {"no_cpython_wrapper": True}
+    flags: dict[str, Any] = _FLAGS | {"no_cpython_wrapper": True} | further
     return numba.njit(function, **flags)
 
 
 def leaf(function: Callable[..., Any]) -> Any:
     """A `part` that allocates nothing, and so is spared the slow counting of references."""
-    flags: dict[str, Any] = _FLAGS | {"no_cpython_wrapper": True, "_nrt": False}
-    return numba.njit(function, **flags)
+    return part(function, _nrt=False)
 
 
 _SAME_SIZE = {types.float32: types.int32, types.int32: types.float32}

@@ -58,11 +58,10 @@ def _call(builder: Any, name: str, lanes: Lanes, result: Any, *arguments: Any) -
 
 
 def _define(function: Callable[..., Any], build: Callable[..., Any]) -> None:
-    """Teach numba a function of two operands. The result has the wider of their `Lanes` types."""
+    """Teach numba a function of two operands. One may be a scalar."""
 
     def infer(left: Any, right: Any) -> Any:
-        vectors = [each for each in (left, right) if isinstance(each, Lanes)]
-        return max(vectors, key=lambda each: each.dtype.bitwidth, default=None)
+        return next((each for each in (left, right) if isinstance(each, Lanes)), None)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pairs = zip(arguments, signature.args, strict=True)

@@ -63,6 +63,14 @@ def add_rows(matrix: Array, rows: Array, weights: Array, out: Array) -> None:
             out[j] += w0 * q0[j]
 
 
+@compiled
+def gather(matrix: Array, rows: Array, columns: Array, out: Array) -> None:
+    for i in range(len(rows)):
+        source, target = matrix[rows[i]], out[i]
+        for j in range(len(columns)):
+            target[j] = source[np.uint64(columns[j])]
+
+
 def is_compiled(kernel: Kernel, points: Points) -> bool:
     """Whether entries come from the compiled loops, and not from NumPy."""
     return kernel.type.compiled and not is_sparse(points)

@@ -19,10 +19,11 @@ from numba.core import event
 from rayscreen.compiled.tiles import DOUBLE, SINGLE, Tiles, add_rows
 from rayscreen.deploy.kernel import Kernel
 from rayscreen.qp.gram import StoredGram
-from rayscreen.qp.linear import compile_factored
+from rayscreen.qp.linear import FactorGram
 from rayscreen.qp.problem import Iterate, Options, Problem
 from rayscreen.qp.screening import Constants, Point, feature_norms, screen
 from rayscreen.qp.solve import solve
+from rayscreen.qp.thresholds import FEW_COLUMNS
 from rayscreen.qp.working_set import Block, Plan
 from rayscreen.system.threads import available_cores
 
@@ -56,7 +57,7 @@ def _use_every_loop() -> None:
     # A frozen program's executable would start the program again.
     shared = is_first and available_cores() > 1 and not getattr(sys, "frozen", False)
     with _other_half_in_a_process() if shared else nullcontext():
-        _use_kernels_and_splitting()
+        _use_kernels_and_admm()
     _use_other_half()
 
 
@@ -79,7 +80,7 @@ def _problem(dtype: Any) -> Problem:
     return Problem(gram, np.linspace(-1, 1, _SIZE), 0.1, -bound, bound, equality=True)
 
 
-def _use_kernels_and_splitting() -> None:
+def _use_kernels_and_admm() -> None:
     for precision in (SINGLE, DOUBLE):
         wide = np.zeros((_SIZE, 64), precision.dtype)
         tiles = Tiles(Kernel("rbf"), wide, precision, 1)
@@ -89,7 +90,7 @@ def _use_kernels_and_splitting() -> None:
         assert isinstance(problem.gram, StoredGram)
         point = Iterate(np.zeros(_SIZE), np.zeros(_SIZE, bool), problem.p, problem.p, False, 1.0, 1)
         block = Block(problem.gram, problem, point, Plan(problem.gram.at_hand, 0.1, True, 1.0, 1.0))
-        block.splitting().approach(0.1, Options().expired)
+        block.admm().approach(0.1, Options().expired)
 
 
 def _use_other_half() -> None:
@@ -101,7 +102,9 @@ def _use_other_half() -> None:
     point = Point(rough.a, problem.gram.times(rough.a))
     screened = screen(problem, point, point, feature_norms(problem))
     Constants(problem, screened, 1.0).applied_to(problem)
-    compile_factored()
+    ones = np.ones(2)
+    for columns in (2, FEW_COLUMNS + 1):
+        solve(Problem(FactorGram(np.eye(2, columns)), ones, 0.0, -ones, ones, False), Options())
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""ADMM on a dense block of (1), for when SMO would crawl: the steps (7) to (9).
+"""ADMM on a dense block of (1), for when SMO would crawl: the steps (A1) to (A3).
 
 A few dozen steps settle nearly every sample's state whatever C is. Only the block's *core* takes
 them: at first the free samples and those nearest to becoming free. Violators join it, which only
-extends its factor. When a new factor pays, settled samples leave and every ρ is set anew by (10).
+extends its factor. When a new factor pays, settled samples leave and every ρ is set anew by (A4).
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,19 +13,28 @@ import numpy as np
 
 from rayscreen.compiled.jit import brief, compiled, leaf, reinterpret
 from rayscreen.compiled.tiles import add_rows
-from rayscreen.qp.cholesky import extend, storage_shape, substitute
-from rayscreen.qp.gram import Buffers
+from rayscreen.qp import thresholds as tuned
+from rayscreen.qp.cholesky import extend, substitute
 from rayscreen.qp.optimality import (
     BLOCKED,
     clip,
     demanded,
     is_free,
-    keenness,
     make_feasible,
     mark_largest,
+    violation_of,
 )
 from rayscreen.qp.problem import Array
-from rayscreen.qp.smo import move
+from rayscreen.qp.smo import Subproblem, move
+
+
+class Scale(NamedTuple):
+    """What ρ and the core's size are set by."""
+
+    size: float  # a typical |aᵢ|
+    noise: float  # a typical residual
+    floor: Array  # the least ρ that outweighs the rounding of Q
+    samples: int  # of the whole problem
 
 
 class Core(NamedTuple):
@@ -32,209 +42,93 @@ class Core(NamedTuple):
 
     rows: Array
     joins: Array  # how often a sample was needed; from the second time on it stays
-    z: Array  # the point in the box
+    z: Array  # of (A1): the point in the box
     v: Array  # z + (the estimate of the optimal residual) / ρ
-    penalty: Array
-    floor: Array  # the least ρ that outweighs the rounding of Q
+    penalty: Array  # ρ
+    floor: Array
     lo: Array
     hi: Array
     epsilon: float
-    noise: float  # a typical residual
+    noise: float
     reach: float  # the largest residual that a sample brings into the core
 
 
-@leaf
-def _enrol(core: Core, i: int, residual: float, size: float, late: bool) -> None:
-    """Set ρ near (typical residual) / (typical |a|): less deep in the box, more far from the edge.
+class Admm:
+    """The method's state on one block, which it leaves as it is."""
 
-    Once states have nearly settled, a stark contrast makes the steps almost Newton's.
-    """
-    a, lo, hi = core.z[i], core.lo[i], core.hi[i]
-    if is_free(a, lo, hi, core.epsilon):
-        slack = min(hi - a, a - lo, abs(a))
-        penalty = core.noise / (6 * size + 60 * slack if late else 1.2 * (size + slack))
-    else:
-        margin = -keenness(a, residual, lo, hi, core.epsilon)
-        margin = margin if 0 < margin < BLOCKED else 0.0
-        penalty = (1.5 * core.noise + 100 * margin if late else 0.85 * core.noise) / size
-    core.penalty[i] = penalty + core.floor[i]
-    core.v[i] = a + clip(residual, -core.reach, core.reach) / core.penalty[i]
-
-
-@leaf
-def _newcomers(violators: int, members: int) -> int:
-    """Few at a time: once the worst have moved, most of the others no longer violate."""
-    return 16 + min(violators, 64 + members // 25)
-
-
-@brief
-def begin(core: Core, guide: Array, size: float, guided: bool, n_samples: int) -> int:
-    """Choose the first core, and return its size. `guided`: `guide` is a neighbour's residual."""
-    n, z, lo, hi, epsilon = len(guide), core.z, core.lo, core.hi, core.epsilon
-    keen, chosen, free, violators = np.empty(n), np.empty(n, np.bool_), 0, 0
-    for i in range(n):
-        chosen[i] = is_free(z[i], lo[i], hi[i], epsilon)
-        keen[i] = -BLOCKED if chosen[i] else keenness(z[i], guide[i], lo[i], hi[i], epsilon)
-        if guided and keen[i] > 0.45 * core.noise:  # so plainly wrong that it needs no steps
-            z[i] = demanded(guide[i], lo[i], hi[i], epsilon)
-            keen[i] = keenness(z[i], guide[i], lo[i], hi[i], epsilon)
-        free, violators = free + chosen[i], violators + (keen[i] > 0)
-    near = 48 + 0.03 * free + 0.06 * n_samples + min(violators, 0.6 * free + 0.075 * n_samples)
-    mark_largest(keen, int(near) if guided else _newcomers(violators, free), chosen)
-    count, late = 0, not guided and 10 * violators < free
-    for i in range(n):
-        if chosen[i]:
-            core.rows[count], core.joins[i], count = i, 1, count + 1
-            _enrol(core, i, guide[i], size, late)
-    return count
-
-
-@leaf
-def _factor_cost(rows: int) -> float:
-    """In nanoseconds, as is a step's."""
-    return (rows / 240 + 0.5) * rows * rows + 8000
-
-
-@leaf
-def _step_cost(rows: int) -> float:
-    return (0.075 * rows + 4) * rows
-
-
-@leaf
-def _is_worth_refactoring(count: int, kept: int, new: int, steps: int, far: bool) -> bool:
-    """Whether a smaller core repays its factor soon, or the steps on this one have stalled."""
-    afresh = _factor_cost(kept + new)
-    extended = _factor_cost(count + new) - _factor_cost(count)
-    saved = 25 * (_step_cost(count + new) - _step_cost(kept + new))
-    stalled = steps * _step_cost(count) > (0.6 if far else 2.0) * afresh
-    return kept > 0 and (afresh < extended + saved or stalled)
-
-
-@brief
-def revise(
-    core: Core, count: int, x: Array, residual: Array, error: float, goal: float, steps: int
-) -> tuple[int, int, int]:
-    """Change the core after `steps` steps on its factor, which left x and z `error` apart.
-
-    Returns how many of the factor's rows still hold, the core's size, and the violators outside.
-    """
-    n, z, lo, hi, epsilon = len(x), core.z, core.lo, core.hi, core.epsilon
-    keen, joining, stays = np.empty(n), np.empty(n, np.bool_), np.empty(n, np.bool_)
-    size, support, kept, violators, new = 0.0, 0, 0, 0, 0
-    for i in range(n):
-        keen[i], joining[i] = keenness(z[i], residual[i], lo[i], hi[i], epsilon), False
-        size, support = size + abs(z[i]), support + (z[i] != 0)
-    size = size / support if support else 1.0
-    margin = 0.05 * min(core.noise, 4 * error + 0.05 * core.noise)
-    for k in range(count):
-        i = core.rows[k]
-        unsettled = keen[i] > -margin or abs(z[i] - x[i]) > 0.05 * size
-        stays[k] = unsettled or core.joins[i] > 1 or is_free(z[i], lo[i], hi[i], epsilon)
-        kept, keen[i] = kept + stays[k], -BLOCKED
-    for i in range(n):
-        violators += keen[i] > 0.6 * goal
-    if violators:
-        mark_largest(keen, _newcomers(violators, count), joining)
-    elif error < goal:
-        return count, count, 0
-    for i in range(n):
-        new += joining[i]
-    known, late = count, False
-    if _is_worth_refactoring(count, kept, new, steps, error > 2 * goal):
-        members, known, count = count, 0, 0
-        late = error < 0.1 * core.noise and 10 * violators < members
-        for k in range(members):
-            if stays[k]:
-                i = core.rows[count] = core.rows[k]
-                count += 1
-                _enrol(core, i, core.penalty[i] * (core.v[i] - z[i]), size, late)
-    for i in range(n):
-        if joining[i]:
-            core.rows[count], count = i, count + 1
-            core.joins[i] += keen[i] > 0
-            _enrol(core, i, residual[i], size, late)
-    return known, count, violators
-
-
-_RELAXATION = 1.7
-_MOST_BURSTS = 100
-# Steps in a burst: while many violators wait outside the core, and afterwards.
-_FEW_STEPS, _MANY_STEPS = 7, 21
-
-
-class Splitting:
-    """The method's state on one block. `a` and its `residual` are left as they are."""
-
-    def __init__(
-        self,
-        Q: Array,
-        a: Array,
-        residual: Array,
-        core: Core,
-        count: int,
-        equality: bool,
-        buffers: Buffers,
-    ) -> None:
-        self.core, self.count, self.failed = core, count, False
-        self._Q, self._x, self._residual = Q, a.copy(), residual.copy()
-        self._equality, self._sum = equality, float(a.sum())
-        self._lines = buffers.take("factor", storage_shape(len(a), Q.dtype), Q.dtype)
-        self._known = self._steps_on_factor = self._bursts = 0
+    def __init__(self, block: Subproblem, scale: Scale, guide: Array | None, lines: Array) -> None:
+        """`guide` is a neighbour's residual, and `lines` is room for a Cholesky factor."""
+        size, lo, hi, epsilon = len(block.a), block.lo, block.hi, block.epsilon
+        # A step moves an estimate by about `noise`, so a wild one would take very many. Only the
+        # whole problem is sure to end with tame residuals.
+        reach = epsilon + tuned.TAME_RESIDUAL * scale.noise if size == scale.samples else math.inf
+        rows, joins = np.zeros((2, size), np.int64)
+        state = block.a.copy(), np.empty(size), np.empty(size)
+        self.core = Core(rows, joins, *state, scale.floor, lo, hi, epsilon, scale.noise, reach)
+        estimate = block.residual if guide is None else guide
+        self.count = _begin(self.core, estimate, scale.size, guide is not None, scale.samples)
+        self.failed = False
+        self._block = block._replace(a=block.a.copy(), residual=block.residual.copy())  # at x
+        self._lines, self._sum = lines, float(block.a.sum())
+        self._known = self._steps_on_factor = self._revisions = 0
 
     def approach(self, goal: float, expired: Callable[[], bool]) -> bool:
         """Step until ρ|x − z| and all violations are below `goal`. False if it gave up."""
-        core, point = self.core, (self._x, self._residual)
-        steps = _MANY_STEPS if self._bursts else _FEW_STEPS // 2
-        while self._bursts < _MOST_BURSTS and not expired():
-            self._bursts += 1
-            factor = self._Q, self._lines, self._known, self.count
-            error, taken = _burst(*factor, core, *point, self._equality, self._sum, steps, goal)
+        core, block = self.core, self._block
+        steps = tuned.MANY_ADMM_STEPS if self._revisions else tuned.FEW_ADMM_STEPS // 2
+        while self._revisions < tuned.MOST_REVISIONS and not expired():
+            self._revisions += 1
+            factor = self._lines, self._known, self.count
+            error, taken = _take_steps(block, core, factor, self._sum, steps, goal)
             if not error < np.inf:
                 self.failed = True
                 return False
             taken += self._steps_on_factor
-            self._known, self.count, violators = revise(
-                core, self.count, *point, error, goal, taken
+            self._known, self.count, violators = _revise(
+                core, self.count, block, error, goal, taken
             )
             self._steps_on_factor = taken if self._known else 0
             if error < goal and not violators:
                 return True
-            steps = _FEW_STEPS if 50 * violators > self.count else _MANY_STEPS
+            many = violators > tuned.MANY_VIOLATORS * self.count
+            steps = tuned.FEW_ADMM_STEPS if many else tuned.MANY_ADMM_STEPS
         return False
 
     def point(self) -> tuple[Array, Array]:
         """A feasible point near x and z, and its residual."""
-        core, residual = self.core, self._residual.copy()
+        core, block = self.core, self._block
+        x, residual = block.a, block.residual.copy()
         # z's states with x's values, as Q magnifies any departure from x.
-        free = (core.lo < core.z) & (core.z < core.hi) & (core.z * self._x > 0)
-        a = np.where(free, self._x, core.z)
-        make_feasible(a, core.lo, core.hi, self._equality, self._sum)
-        moved = (a != self._x).nonzero()[0]
-        add_rows(self._Q, moved, (self._x - a)[moved], residual)
+        free = (core.lo < core.z) & (core.z < core.hi) & (core.z * x > 0)
+        a = np.where(free, x, core.z)
+        make_feasible(a, core.lo, core.hi, block.equality, self._sum)
+        moved = (a != x).nonzero()[0]
+        add_rows(block.Q, moved, (x - a)[moved], residual)
         return a, residual
 
 
 @compiled
-def _burst(
-    Q: Array,
-    lines: Array,
-    known: int,
-    count: int,
+def _take_steps(
+    block: Subproblem,
     core: Core,
-    x: Array,
-    residual: Array,
-    equality: bool,
+    factor: tuple[Array, int, int],
     total: float,
     steps: int,
     goal: float,
 ) -> tuple[float, int]:
-    """Extend the factor and take up to `steps` steps. Returns the last ρ|x − z|, and how many."""
+    """Take up to `steps` steps that keep Σx = `total`. Returns the last ρ|x − z|, and how many.
+
+    `factor` is the lines of the Cholesky factor, the rows that it holds, and the core's size.
+    """
+    Q, residual, x, _, _, _, equality = block
+    lines, known, count = factor
     rows, padded = core.rows[:count], -(-count // lines.shape[1]) * lines.shape[1]
     if known < count and not extend(Q, rows, core.penalty, lines, known):
         return np.inf, 0
+    target = core.z.copy()
     for k in range(count):
-        core.z[rows[k]] = x[rows[k]]
-    move(Q, residual, x, core.z)  # the samples that have left the core
+        target[rows[k]] = x[rows[k]]
+    move(block, target)  # the samples that have left the core
     step, level = np.empty(padded, Q.dtype), np.empty(padded, Q.dtype)
     for k in range(padded):
         step[k], level[k] = 0, k < count
@@ -254,27 +148,118 @@ def _burst(
     while True:
         for k in range(count):
             kink = core.epsilon / rho[k]
-            z[k] = clip(v[k] - clip(v[k], -kink, kink), lo[k], hi[k])
+            z[k] = clip(v[k] - clip(v[k], -kink, kink), lo[k], hi[k])  # (A1)
             # Solving for the change alone makes float32's error shrink as the steps do.
             wanted = base[k] + rho[k] * (2 * z[k] - v[k])
             step[k], pull[k] = wanted - pull[k], wanted
         # While the error falls fast, further steps are cheaper than the pair steps they save.
-        if taken == steps or error < goal / 3 or 0.85 * last < error < goal:
+        if (
+            taken == steps
+            or error < tuned.ADMM_SURPLUS * goal
+            or tuned.ADMM_PROGRESS * last < error < goal
+        ):
             break
         substitute(lines, step)
         for k in range(count):
             excess += step[k]
         drift, excess, worst = excess / mass if equality else 0.0, 0.0, np.int32(0)
         for k in range(count):
-            y[k] += step[k] - drift * level[k]
-            v[k] += _RELAXATION * (y[k] - z[k])
+            y[k] += step[k] - drift * level[k]  # (A2), as y is x on the core
+            v[k] += tuned.RELAXATION * (y[k] - z[k])  # (A3)
             worst = max(worst, reinterpret(np.float32(abs(rho[k] * (y[k] - z[k]) / goal))))
         b, taken, last, error = b + drift, taken + 1, error, goal * reinterpret(np.int32(worst))
     for k in range(count):
-        core.v[rows[k]], core.z[rows[k]] = v[k], y[k]
-    move(Q, residual, x, core.z)
-    for k in range(count):
-        core.z[rows[k]] = z[k]
+        core.v[rows[k]], core.z[rows[k]], target[rows[k]] = v[k], z[k], y[k]
+    move(block, target)
     for i in range(len(x)):
         residual[i] -= b
     return error, taken
+
+
+@leaf
+def _enrol(core: Core, i: int, residual: float, size: float, late: bool) -> None:
+    """Set ρ by (A4), and v to match. ρ is less deep in the box, more far from the edge.
+
+    Once states have nearly settled, a stark contrast makes the steps almost Newton's.
+    """
+    a, lo, hi = core.z[i], core.lo[i], core.hi[i]
+    if is_free(a, lo, hi, core.epsilon):
+        slack = min(hi - a, a - lo, abs(a))
+        penalty = tuned.free_penalty(core.noise, size, slack, late)
+    else:
+        margin = -violation_of(a, residual, lo, hi, core.epsilon)
+        margin = margin if 0 < margin < BLOCKED else 0.0
+        penalty = tuned.bound_penalty(core.noise, size, margin, late)
+    core.penalty[i] = penalty + core.floor[i]
+    core.v[i] = a + clip(residual, -core.reach, core.reach) / core.penalty[i]
+
+
+@brief
+def _begin(core: Core, guide: Array, size: float, guided: bool, n_samples: int) -> int:
+    """Choose the first core, and return its size. `guided`: `guide` is a neighbour's residual."""
+    n, z, lo, hi, epsilon = len(guide), core.z, core.lo, core.hi, core.epsilon
+    violations, chosen, free, violators = np.empty(n), np.empty(n, np.bool_), 0, 0
+    for i in range(n):
+        chosen[i] = is_free(z[i], lo[i], hi[i], epsilon)
+        violations[i] = (
+            -BLOCKED if chosen[i] else violation_of(z[i], guide[i], lo[i], hi[i], epsilon)
+        )
+        if guided and violations[i] > tuned.PLAINLY_WRONG * core.noise:
+            z[i] = demanded(guide[i], lo[i], hi[i], epsilon)
+            violations[i] = violation_of(z[i], guide[i], lo[i], hi[i], epsilon)
+        free, violators = free + chosen[i], violators + (violations[i] > 0)
+    near = tuned.guided_newcomers(violators, free, n_samples)
+    mark_largest(violations, near if guided else tuned.newcomers(violators, free), chosen)
+    count, late = 0, not guided and violators < tuned.LATE * free
+    for i in range(n):
+        if chosen[i]:
+            core.rows[count], core.joins[i], count = i, 1, count + 1
+            _enrol(core, i, guide[i], size, late)
+    return count
+
+
+@brief
+def _revise(
+    core: Core, count: int, block: Subproblem, error: float, goal: float, steps: int
+) -> tuple[int, int, int]:
+    """Change the core after `steps` steps on its factor, which left x and z `error` apart.
+
+    Returns how many of the factor's rows still hold, the core's size, and the violators outside.
+    """
+    x, residual = block.a, block.residual
+    n, z, lo, hi, epsilon = len(x), core.z, core.lo, core.hi, core.epsilon
+    violations, joining, stays = np.empty(n), np.empty(n, np.bool_), np.empty(n, np.bool_)
+    size, support, kept, violators, new = 0.0, 0, 0, 0, 0
+    for i in range(n):
+        violations[i], joining[i] = violation_of(z[i], residual[i], lo[i], hi[i], epsilon), False
+        size, support = size + abs(z[i]), support + (z[i] != 0)
+    size = size / support if support else 1.0
+    margin = tuned.settled_margin(core.noise, error)
+    for k in range(count):
+        i = core.rows[k]
+        unsettled = violations[i] > -margin or abs(z[i] - x[i]) > tuned.SETTLED * size
+        stays[k] = unsettled or core.joins[i] > 1 or is_free(z[i], lo[i], hi[i], epsilon)
+        kept, violations[i] = kept + stays[k], -BLOCKED
+    for i in range(n):
+        violators += violations[i] > tuned.WORTH_JOINING * goal
+    if violators:
+        mark_largest(violations, tuned.newcomers(violators, count), joining)
+    elif error < goal:
+        return count, count, 0
+    for i in range(n):
+        new += joining[i]
+    known, late = count, False
+    if tuned.is_worth_refactoring(count, kept, new, steps, error > 2 * goal):
+        members, known, count = count, 0, 0
+        late = error < tuned.LATE * core.noise and violators < tuned.LATE * members
+        for k in range(members):
+            if stays[k]:
+                i = core.rows[count] = core.rows[k]
+                count += 1
+                _enrol(core, i, core.penalty[i] * (core.v[i] - z[i]), size, late)
+    for i in range(n):
+        if joining[i]:
+            core.rows[count], count = i, count + 1
+            core.joins[i] += violations[i] > 0
+            _enrol(core, i, residual[i], size, late)
+    return known, count, violators

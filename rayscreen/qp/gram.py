@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.compiled.jit import brief, compiled
+from rayscreen.compiled.jit import brief
 from rayscreen.compiled.lanes import LINE_BYTES
 from rayscreen.compiled.tiles import (
     QUICK,
@@ -15,13 +15,16 @@ from rayscreen.compiled.tiles import (
     Tiles,
     add_rows,
     entry_cost,
+    gather,
     is_compiled,
     origin,
     place,
 )
 from rayscreen.deploy.kernel import Kernel, Points, is_sparse, squared_norms
 from rayscreen.errors import RayscreenError
-from rayscreen.qp.problem import Array
+from rayscreen.qp import thresholds as tuned
+from rayscreen.qp.problem import Array, Method, Problem
+from rayscreen.qp.working_set import BlockMethod
 from rayscreen.system.threads import in_parts
 
 DEFAULT_BUDGET = 1 << 30
@@ -54,7 +57,6 @@ class Buffers:
 
 
 ROUNDING_UNIT = {np.dtype(kind): float(np.finfo(kind).eps) for kind in (np.float32, np.float64)}
-_MOST_SUMMED = 6.0  # times the squares of a fresh product
 
 
 @brief
@@ -78,7 +80,7 @@ def _changes(
             count += abs(a[i] - scale * last[i]) > 1e-15 * abs(a[i])
             error += (a[i] - scale * last[i]) ** 2
         # Going on from `last` keeps the rounding that an inner solver has just worked against.
-        if count < 0.6 * least and error <= _MOST_SUMMED * squares + harmless:
+        if count < tuned.FEWER_ROWS * least and error <= tuned.MOST_SUMMED * squares + harmless:
             best, least, total = scale, count, error
     rows, weights, count = np.empty(n, np.int64), np.empty(n), 0
     for i in range(n):
@@ -90,16 +92,11 @@ def _changes(
     return rows[:count], weights[:count], total
 
 
-@compiled
-def gather(matrix: Array, rows: Array, columns: Array, out: Array) -> None:
-    for i in range(len(rows)):
-        source, target = matrix[rows[i]], out[i]
-        for j in range(len(columns)):
-            target[j] = source[np.uint64(columns[j])]
-
-
 class MatrixGram(ABC):
     """A Gram for the working-set solver. It remembers its last product, so serves one thread."""
+
+    polish_steps = tuned.POLISH_SMO_STEPS
+    drops_poor_starts = True
 
     def __init__(self, diagonal: Array, columns: int, dtype: Any, buffers: Buffers | None) -> None:
         total = float(np.add.reduce(diagonal))
@@ -110,9 +107,9 @@ class MatrixGram(ABC):
         size = self.size = len(diagonal)
         self.diagonal, self.typical = diagonal, total / size
         self.dtype, self.buffers = np.dtype(dtype), buffers or Buffers()
-        self.roundoff = self.unit = ROUNDING_UNIT[self.dtype]
+        self.roundoff = ROUNDING_UNIT[self.dtype]
         self._last, self._product, self._summed = np.zeros(size), np.zeros(columns), 0.0
-        self.tol = 0.0  # of the solve that it serves
+        self._tol = 0.0  # of the solve that it serves
         self.at_hand = np.empty(0, np.int64)  # rows whose `working_block` costs nothing
 
     @property
@@ -120,13 +117,29 @@ class MatrixGram(ABC):
         """What a working block may take. Its factor takes half as much again."""
         return self.buffers.budget // 3
 
+    def scratch(self, name: str, shape: tuple[int, ...]) -> Array:
+        return self.buffers.take(name, shape, self.dtype)
+
+    def method(self, tol: float) -> Method:
+        self._tol = tol
+        return BlockMethod(self)
+
+    def subsample(self) -> "tuple[Array, MatrixGram] | None":
+        return None
+
+    def outputs(self, problem: Problem, a: Array, tol: float) -> tuple[Array, None]:
+        return self.times(a), None
+
+    def noise(self, a: Array) -> float:
+        return ROUNDING_UNIT[self.dtype] * self.typical * math.sqrt(a @ a)
+
     def times(self, a: Array) -> Array:
         """Qa, from the rows where `a` differs from the last call's."""
         return self.all_outputs(a)[: self.size].copy()
 
     def all_outputs(self, a: Array) -> Array:
         """Qa followed by the held-out columns' sums; valid until the next call."""
-        harmless = (self.tol / (self.roundoff * (self.typical or 1.0))) ** 2
+        harmless = (self._tol / (self.roundoff * (self.typical or 1.0))) ** 2
         rows, weights, self._summed = _changes(a, self._last, self._product, self._summed, harmless)
         if len(rows):
             try:
@@ -149,7 +162,7 @@ class MatrixGram(ABC):
 
         It must not be changed, and is valid until the next call.
         """
-        out = self.buffers.take("block", (len(rows), len(rows)), self.dtype)
+        out = self.scratch("block", (len(rows), len(rows)))
         self._fill_block(rows, out)
         return out
 
@@ -179,12 +192,6 @@ class StoredGram(MatrixGram):
 
     def _fill_block(self, rows: Array, out: Array) -> None:
         gather(self.matrix, rows, rows, out)
-
-
-# A matrix that fits in the processor's caches is computed whole, at once.
-_SMALL = 10 << 20
-# Beyond them, entries that take fewer nanoseconds a byte are not worth keeping for a second use.
-_CHEAP = 0.35
 
 
 class Sample:
@@ -263,7 +270,7 @@ class KernelGram(MatrixGram):
         capacity = min(size, buffers.budget // (columns * self.dtype.itemsize))
         # Keeping a small share of compiled rows gains less than larger working sets do.
         if _is_cheap(kernel, sample, precision) or (
-            is_compiled(kernel, self.points) and 3 * capacity < size
+            is_compiled(kernel, self.points) and capacity < tuned.LEAST_STORED * size
         ):
             capacity = 0
         shape = capacity, columns
@@ -271,15 +278,13 @@ class KernelGram(MatrixGram):
         self._slots, self._used = np.full(size, -1), 0
         self._block = np.empty((0, 0), self.dtype)
 
-    def restrict(self, rows: Array) -> MatrixGram:
-        """The matrix of some of the rows. It borrows the buffers, so use it before this one."""
-        assert self.is_untouched
+    def subsample(self) -> tuple[Array, MatrixGram] | None:
+        if self._used or len(self.at_hand):  # the subsample's matrix would overwrite these
+            return None
+        random = np.random.default_rng(0)
+        rows = np.sort(random.choice(self.size, self.size // tuned.SUBSAMPLE, replace=False))
         sample = Sample(self.sample.points[rows], len(rows))
-        return kernel_gram(self.kernel, sample, self.precision, self.buffers, self.threads)
-
-    @property
-    def is_untouched(self) -> bool:
-        return not (self._used or len(self.at_hand))
+        return rows, kernel_gram(self.kernel, sample, self.precision, self.buffers, self.threads)
 
     @property
     def block_bytes(self) -> int:
@@ -290,7 +295,7 @@ class KernelGram(MatrixGram):
             # The last block is about to be overwritten or freed, and filling may be interrupted.
             self.at_hand, self._block = rows[:0], np.empty((0, 0))
             if not len(self._stored):
-                self.buffers.trim("rows", _SMALL)
+                self.buffers.trim("rows", tuned.SMALL_MATRIX_BYTES)
             self._block = super().working_block(rows)
             self.at_hand = rows
         return self._block
@@ -321,7 +326,7 @@ class KernelGram(MatrixGram):
             rows, weights = rows[~kept], weights[~kept]
         if not len(rows):
             return
-        if self._whole.plain or len(rows) < 32:
+        if not is_compiled(self.kernel, self.points) or len(rows) < tuned.FEW_ROWS:
             self._whole.accumulate(self.points[rows], weights[:, None], out[None])
             return
         places = np.full(len(out), -1)
@@ -369,7 +374,7 @@ def _take_rows(buffers: Buffers, shape: tuple[int, int], dtype: Any) -> Array:
 
 def _is_cheap(kernel: Kernel, sample: Sample, precision: Precision) -> bool:
     cost = entry_cost(kernel, sample.points, precision)
-    return cost < _CHEAP * np.dtype(precision.dtype).itemsize
+    return cost < tuned.CHEAP_ENTRY * np.dtype(precision.dtype).itemsize
 
 
 def kernel_gram(
@@ -383,7 +388,8 @@ def kernel_gram(
         return StoredGram(matrix, buffers)
     # Nearly every row of a costly kernel gets used, and symmetry halves the cost of them all.
     is_cheap = _is_cheap(kernel, sample, precision)
-    if math.prod(shape) * dtype.itemsize > (_SMALL if is_cheap else max(_SMALL, buffers.budget)):
+    most = max(tuned.SMALL_MATRIX_BYTES, 0 if is_cheap else buffers.budget)
+    if math.prod(shape) * dtype.itemsize > most:
         return KernelGram(kernel, sample, precision, buffers, threads)
     points = place(kernel, sample.points, sample.origin(kernel, dtype), dtype)
     matrix = _take_rows(buffers, shape, dtype)

@@ -6,12 +6,38 @@ import cvxopt
 import numpy as np
 
 from rayscreen.errors import RayscreenError
-from rayscreen.qp.problem import Array, Options, Problem
+from rayscreen.qp import thresholds as tuned
+from rayscreen.qp.gram import StoredGram
+from rayscreen.qp.optimality import make_feasible
+from rayscreen.qp.problem import Array, Iterate, Options, Problem
+from rayscreen.qp.smo import Selection, Subproblem, descend
+from rayscreen.qp.working_set import WholeMethod, restricted
 
-_MAX_STEPS = 100
+
+class CvxoptMethod(WholeMethod):
+    """cvxopt's interior-point solver."""
+
+    def _solve(
+        self, problem: Problem, rows: Array, point: Iterate, options: Options
+    ) -> tuple[Array, int]:
+        if len(rows) > tuned.MOST_CVXOPT_ROWS:
+            raise RayscreenError(
+                f"solver='cvxopt' takes at most {tuned.MOST_CVXOPT_ROWS:,} rows, "
+                f"not {len(rows):,}: use solver='auto'"
+            )
+        gram = StoredGram(problem.gram.block(rows))
+        problem, total = restricted(problem, gram, rows, point), point.a[rows].sum()
+        a, steps = _interior_point(problem, total, options)
+        # Rounding an interior point onto its bounds disturbs (2) a little; mend that.
+        make_feasible(a, problem.lo, problem.hi, problem.equality, total)
+        r, used = problem.p - gram.times(a), np.empty(len(a), np.bool_)
+        terms = problem.lo, problem.hi, problem.epsilon, problem.equality
+        block, every_row = Subproblem(gram.matrix, r, a, *terms), Selection(r, 0, used, gram.matrix)
+        descend(block, every_row, options.tol, tuned.MENDING_STEPS * len(a))
+        return a, steps
 
 
-def solve_with_cvxopt(problem: Problem, total: float, options: Options) -> tuple[Array, int]:
+def _interior_point(problem: Problem, total: float, options: Options) -> tuple[Array, int]:
     """The solution, with Σa = total if there is an equality, and the steps taken.
 
     A sample whose box spans zero is split into a positive and a negative part, which makes
@@ -48,7 +74,7 @@ def _interior_steps(terms: list[Any], options: Options) -> tuple[dict[str, Any],
         "feastol": 1e-9,
     }
     answer, steps = None, 0
-    while steps < min(_MAX_STEPS, options.max_iter):
+    while steps < min(tuned.MOST_CVXOPT_STEPS, options.max_iter):
         try:
             answer = cvxopt.solvers.qp(*terms, initvals=answer, options=settings)
         except ValueError:

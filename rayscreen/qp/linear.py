@@ -12,17 +12,21 @@ from scipy import sparse
 
 from rayscreen.compiled.jit import compiled, part
 from rayscreen.deploy.kernel import dense
-from rayscreen.qp.newton import LARGEST_SYSTEM, ROUNDING, Progress, newton, primal_weights
-from rayscreen.qp.optimality import clip, fall_offset, rise_offset
-from rayscreen.qp.problem import Array, Options, Problem
-from rayscreen.qp.thresholds import FEW_COLUMNS
+from rayscreen.qp import thresholds as tuned
+from rayscreen.qp.newton import ROUNDING, Progress, newton, primal_weights
+from rayscreen.qp.optimality import clip, violation_of
+from rayscreen.qp.problem import Array, Iterate, Method, Options, Problem
+from rayscreen.qp.working_set import WholeMethod, restricted
 
 
 class FactorGram:
     """Q = ZZᵀ for a dense or sparse Z of shape (n, k)."""
 
+    polish_steps = tuned.POLISH_NEWTON_STEPS
+    drops_poor_starts = False
+
     def __init__(self, Z: Any) -> None:
-        if sparse.issparse(Z) and Z.shape[1] > FEW_COLUMNS:
+        if sparse.issparse(Z) and Z.shape[1] > tuned.FEW_COLUMNS:
             self.Z: Any = sparse.csr_array(Z, dtype=np.float64, copy=True)
             self.Z.sum_duplicates()
             self.diagonal: Array = self.Z.multiply(self.Z).sum(axis=1)
@@ -34,9 +38,18 @@ class FactorGram:
     def times(self, a: Array) -> Array:
         return self.Z @ (a @ self.Z)
 
-    def weights(self, problem: Problem, a: Array, tol: float) -> Array:
-        """Zᵀa as a solution needs it, where the rounding of that sum would show at `tol`."""
-        return primal_weights(self.Z, problem, a, tol)
+    def outputs(self, problem: Problem, a: Array, tol: float) -> tuple[Array, Array]:
+        w = primal_weights(self.Z, problem, a, tol)
+        return self.Z @ w, w
+
+    def noise(self, a: Array) -> float:
+        return 0.0  # the outputs are exactly those of w, which also predicts
+
+    def method(self, tol: float) -> Method:
+        return _FactorMethod(self)
+
+    def subsample(self) -> None:
+        return None
 
     def mean_row(self, rows: Array) -> Array:
         return self.Z @ self.Z[rows].mean(axis=0)
@@ -49,64 +62,69 @@ class FactorGram:
         return FactorGram(self.Z[rows])
 
 
-def solve_factored(problem: Problem, a: Array, options: Options) -> tuple[Array, int]:
+class _FactorMethod(WholeMethod):
+    def __init__(self, gram: FactorGram) -> None:
+        super().__init__()
+        self.gram = gram
+
+    def _solve(
+        self, problem: Problem, rows: Array, point: Iterate, options: Options
+    ) -> tuple[Array, int]:
+        gram = self.gram
+        if len(rows) < len(point.a):
+            gram = gram.restrict(rows)
+            problem = restricted(problem, gram, rows, point)
+        return solve_factored(gram.Z, problem, point.a[rows], options)
+
+
+def solve_factored(Z: Any, problem: Problem, a: Array, options: Options) -> tuple[Array, int]:
     """Improve the feasible `a` until it meets (2) to `options.tol`, keeping Σa if it is fixed.
 
     Returns the best point seen, which is feasible, and the number of Newton steps and of passes
     of coordinate descent. The deadline, `max_iter` or rounding error can end the solve early.
     """
-    assert isinstance(problem.gram, FactorGram)
-    Z = problem.gram.Z
     progress = Progress(Z, problem, a, options)
-    if Z.shape[1] > FEW_COLUMNS:
-        coordinate_descent(progress)
+    if Z.shape[1] > tuned.FEW_COLUMNS:
+        _coordinate_descent(progress)
     if not progress.finished:
         newton(progress)
     return progress.best, progress.iterations
 
 
-def compile_factored() -> None:
-    """Compile the loops of the linear path, or load them from the cache."""
-    ones = np.ones(2)
-    for columns in (2, FEW_COLUMNS + 1):
-        problem = Problem(FactorGram(np.eye(2, columns)), ones, 0.0, -ones, ones, equality=False)
-        solve_factored(problem, np.zeros(2), Options())
+def _coordinate_descent(progress: Progress) -> None:
+    """Run epochs of the update (10) until `progress` is finished or Newton steps are cheaper.
 
-
-# A burst starts with every variable, so it also undoes the last burst's shrinking.
-SWEEPS_PER_BURST = 10
-MAX_BURSTS = 300
-_ENTRIES_FOR_A_VISIT = 30  # what it costs to visit a row, even an empty one
-
-
-def coordinate_descent(progress: Progress) -> None:
-    """Run bursts of passes until `progress` is finished or Newton steps would be cheaper."""
+    The equality is held by an augmented Lagrangian, whose multiplier b moves after each pass. An
+    epoch starts with every variable, so it also undoes the last one's shrinking.
+    """
     Z, problem = progress.Z, progress.problem
     diagonal = problem.gram.diagonal
-    penalty = (float(diagonal.mean()) or 1.0) / 4 if problem.equality else 0.0
+    penalty = tuned.EQUALITY_PENALTY * (float(diagonal.mean()) or 1.0) if problem.equality else 0.0
     rows = _compressed_rows(Z)
     a, b = progress.best.copy(), progress.b
     random = np.random.default_rng(0)
-    for _ in range(_affordable_bursts(Z)):
+    for _ in range(_affordable_epochs(Z)):
         if progress.finished:
             return
-        b, passes = _burst(
+        b, passes = _epoch(
             rows,
             (problem.p, problem.lo, problem.hi, diagonal),
-            (problem.epsilon, penalty, progress.options.tol / 4),
+            (problem.epsilon, penalty, tuned.EPOCH_TOL * progress.options.tol),
             (a, a @ Z, random.permutation(np.flatnonzero(problem.lo < problem.hi))),
             b,
             -progress.missing(a),
-            int(min(progress.iterations_left, 100 * SWEEPS_PER_BURST)),
+            int(min(progress.iterations_left, tuned.MOST_PASSES)),
         )
         progress.iterations += passes
         progress.offer(a)
 
 
-def _affordable_bursts(Z: Any) -> int:
-    """About as many bursts as cost one solve by Newton steps."""
-    order, sweep = min(*Z.shape, LARGEST_SYSTEM), Z.size + _ENTRIES_FOR_A_VISIT * Z.shape[0]
-    return min(MAX_BURSTS, math.ceil(3 + order**3 / (SWEEPS_PER_BURST * sweep)))
+def _affordable_epochs(Z: Any) -> int:
+    """About as many epochs as cost one solve by Newton steps."""
+    order, sweep = min(*Z.shape, tuned.LARGEST_SYSTEM), Z.size + tuned.VISIT_COST * Z.shape[0]
+    return min(
+        tuned.MOST_EPOCHS, math.ceil(tuned.LEAST_EPOCHS + order**3 / (tuned.EPOCH_SWEEPS * sweep))
+    )
 
 
 def _compressed_rows(Z: Any) -> tuple[Array, Array, Array]:
@@ -117,7 +135,7 @@ def _compressed_rows(Z: Any) -> tuple[Array, Array, Array]:
 
 
 @compiled
-def _burst(
+def _epoch(
     rows: tuple[Array, Array, Array],
     vectors: tuple[Array, Array, Array, Array],
     constants: tuple[float, float, float],
@@ -132,14 +150,13 @@ def _burst(
     epsilon, penalty, tol = constants
     a, w, order = state
     active, visits, passes, margin, seed = len(order), 0, 0, np.inf, 1
-    while passes < max_passes and visits < SWEEPS_PER_BURST * len(order):
+    while passes < max_passes and visits < tuned.EPOCH_SWEEPS * len(order):
         worst, kept = 0.0, 0
         for position in range(active):
             i = order[position]
             row, where = values[starts[i] : starts[i + 1]], columns[starts[i] : starts[i + 1]]
             r = p[i] - _dot(row, where, w) - b - penalty * excess
-            rise = r + rise_offset(a[i], hi[i], epsilon)
-            violation = max(rise, -r - fall_offset(a[i], lo[i], epsilon))
+            violation = violation_of(a[i], r, lo[i], hi[i], epsilon)
             if violation < -margin:
                 continue
             # Shuffle the survivors as they are kept: a fixed order converges far more slowly.

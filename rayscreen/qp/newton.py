@@ -14,35 +14,11 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from rayscreen.compiled.jit import compiled, part
 from rayscreen.deploy.kernel import is_sparse
-from rayscreen.qp.optimality import check, is_free, make_feasible
+from rayscreen.qp import thresholds as tuned
+from rayscreen.qp.optimality import Stall, check, is_free, make_feasible
 from rayscreen.qp.problem import Array, Options, Problem
-from rayscreen.qp.thresholds import FEW_COLUMNS
 
-
-def primal_weights(Z: Any, problem: Problem, a: Array, tol: float) -> Array:
-    """w = Zᵀa, with the digits that the sum loses recovered from (2).
-
-    With a large C or large features the terms of the sum cancel, and its rounding error can be
-    far above `tol`. Among the w that lie within that error, this takes the one that brings the
-    free samples nearest to the tube's edge.
-    """
-    w, diagonal = a @ Z, problem.gram.diagonal
-    if ROUNDING * (np.abs(a) @ np.sqrt(diagonal)) * math.sqrt(diagonal.max()) < tol / 8:
-        return w
-    free = np.flatnonzero(is_free.py_func(a, problem.lo, problem.hi, problem.epsilon))
-    if len(free) == 0:
-        return w
-    error = 4 * ROUNDING * (np.abs(a) @ abs(Z))
-    rows = Z[free]
-    scaled = rows.multiply(error).tocsr() if is_sparse(Z) else rows * error
-    shares, sigma = np.zeros(len(w)), (100 / tol) ** 2
-    for _ in range(2):
-        misfit = problem.p[free] - problem.epsilon * np.sign(a[free]) - rows @ (w + shares * error)
-        if problem.equality:
-            misfit -= misfit.mean()
-        gradient = shares - sigma * (misfit @ scaled)
-        shares += newton_step(scaled.copy(), sigma, gradient, 0.0 if problem.equality else None)[0]
-    return w + shares.clip(-1, 1) * error
+ROUNDING = float(np.finfo(np.float64).eps)
 
 
 class Progress:
@@ -91,33 +67,25 @@ class Progress:
         return state.violation, state.b
 
 
-GROWTH = 6.0
-MAX_ROUNDS = 200
-MAX_STEPS = 200  # in one round
-PATIENCE = 8  # rounds without a better point
-
-
 def newton(progress: Progress) -> None:
     """Run rounds from the best point until `progress` is finished or stops improving."""
     problem = progress.problem
     state = _Round(progress)
     width = float((problem.hi - problem.lo)[problem.hi > problem.lo].mean())
     # At first, a residual of a few per cent of the violation moves a variable across its box.
-    sigma = 24 * width / progress.violation
-    if progress.Z.shape[1] > FEW_COLUMNS:
+    sigma = tuned.FIRST_SIGMA * width / progress.violation
+    if progress.Z.shape[1] > tuned.FEW_COLUMNS:
         # Most variables may end far inside a wide box, and a large σ would free them one by one.
-        sigma = min(sigma, 30 / (problem.gram.diagonal.mean() or 1.0))
-    least, idle = np.inf, 0
-    for _ in range(MAX_ROUNDS):
+        sigma = min(sigma, tuned.WIDE_SIGMA / (problem.gram.diagonal.mean() or 1.0))
+    stall = Stall(tuned.PATIENCE)
+    for _ in range(tuned.MOST_NEWTON_ROUNDS):
         solved = state.minimise(sigma)
         violation = progress.offer(state.a)
-        if violation < 0.9 * least:
-            least, idle = violation, 0
-        elif not solved or sigma * violation > width:
-            idle += 1
-        if progress.finished or idle > PATIENCE:
+        # While σ is small, slow progress is to be expected.
+        counts = not solved or sigma * violation > width
+        if progress.finished or stall.after(violation, counts=counts):
             return
-        sigma *= GROWTH if solved else 1 / GROWTH
+        sigma *= tuned.SIGMA_GROWTH if solved else 1 / tuned.SIGMA_GROWTH
 
 
 class _Round:
@@ -143,11 +111,12 @@ class _Round:
         pieces = np.zeros(len(u), np.int8)
         _move(u, u, 0.0, *box, self.a, pieces)
         crossed, last = True, np.inf
-        for _ in range(MAX_STEPS):
+        for _ in range(tuned.MOST_NEWTON_STEPS):
             gradient = self.w - self.a @ Z
             # Within one piece a step is exact but for rounding, which further steps reduce.
             error = np.linalg.norm(gradient) * self.longest_row
-            if not crossed and not progress.options.tol / 10 < error < last / 4:
+            goal = tuned.NEWTON_TOL * progress.options.tol
+            if not crossed and not goal < error < tuned.NEWTON_PROGRESS * last:
                 return True
             if progress.finished:
                 return False
@@ -200,26 +169,23 @@ def _line_search(
     `slope` is its value at 0, and `curve` the part of its own derivative that comes from ½‖w‖².
     """
     below, above, step = 0.0, np.inf, 1.0
-    for _ in range(80):
+    for _ in range(tuned.MOST_LINE_STEPS):
         value, derivative = slope + step * curve, curve
         for i in range(len(u)):
             soft = _soft(u[i] + step * du[i], far[i])
             value += (min(max(soft, lo[i]), hi[i]) - a[i]) * du[i]
             derivative += du[i] * du[i] * ((lo[i] < soft) & (soft < hi[i]) & (soft != 0))
-        if abs(value) <= -1e-3 * slope:
+        if abs(value) <= -tuned.LINE_SEARCH_TOL * slope:
             return step
         if value < 0:
             below = step
         else:
             above = step
         step -= value / max(derivative, 1e-300)
-        if not below < step < min(above, 1e3 * max(below, 1.0)):
-            step = min((below + above) / 2, 1e3 * max(below, 1.0))
+        farthest = tuned.LINE_SEARCH_REACH * max(below, 1.0)
+        if not below < step < min(above, farthest):
+            step = min((below + above) / 2, farthest)
     return below
-
-
-ROUNDING = float(np.finfo(np.float64).eps)
-LARGEST_SYSTEM = 2000  # above it, conjugate gradients replace the Cholesky factor
 
 
 def newton_step(
@@ -243,9 +209,9 @@ def newton_step(
 def _solve(rows: Any, mean: Array, sigma: float, right: Array) -> Array:
     """Solve (I + σFᵀF)x = right for F = rows − mean, through the smaller of FᵀF and FFᵀ."""
     count, columns = rows.shape
-    if min(count, columns) > LARGEST_SYSTEM:
+    if min(count, columns) > tuned.LARGEST_SYSTEM:
         return _solve_iteratively(rows, mean, sigma, right)
-    if count >= columns or columns <= FEW_COLUMNS:
+    if count >= columns or columns <= tuned.FEW_COLUMNS:
         if sparse.issparse(rows):
             product = (rows.T @ rows).toarray() - count * np.outer(mean, mean)
         else:
@@ -281,4 +247,30 @@ def _solve_iteratively(rows: Any, mean: Array, sigma: float, right: Array) -> Ar
         return x + sigma * (transposed @ image - image.sum() * mean)
 
     system = LinearOperator((len(right), len(right)), product, dtype=np.float64)
-    return cg(system, right, rtol=1e-6, maxiter=500)[0]
+    return cg(system, right, rtol=tuned.CG_TOL, maxiter=tuned.MOST_CG_STEPS)[0]
+
+
+def primal_weights(Z: Any, problem: Problem, a: Array, tol: float) -> Array:
+    """w = Zᵀa, with the digits that the sum loses recovered from (2).
+
+    With a large C or large features the terms of the sum cancel, and its rounding error can be
+    far above `tol`. Among the w that lie within that error, this takes the one that brings the
+    free samples nearest to the tube's edge.
+    """
+    w, diagonal = a @ Z, problem.gram.diagonal
+    if ROUNDING * (np.abs(a) @ np.sqrt(diagonal)) * math.sqrt(diagonal.max()) < tol / 8:
+        return w
+    free = np.flatnonzero(is_free.py_func(a, problem.lo, problem.hi, problem.epsilon))
+    if len(free) == 0:
+        return w
+    error = 4 * ROUNDING * (np.abs(a) @ abs(Z))
+    rows = Z[free]
+    scaled = rows.multiply(error).tocsr() if is_sparse(Z) else rows * error
+    shares, sigma = np.zeros(len(w)), (100 / tol) ** 2
+    for _ in range(2):
+        misfit = problem.p[free] - problem.epsilon * np.sign(a[free]) - rows @ (w + shares * error)
+        if problem.equality:
+            misfit -= misfit.mean()
+        gradient = shares - sigma * (misfit @ scaled)
+        shares += newton_step(scaled.copy(), sigma, gradient, 0.0 if problem.equality else None)[0]
+    return w + shares.clip(-1, 1) * error

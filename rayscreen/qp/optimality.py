@@ -1,11 +1,14 @@
 """Conditions (2): how far a point is from them, and which samples are nearest to breaking them."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rayscreen.compiled.jit import brief, leaf
-from rayscreen.qp.problem import Array, Problem
+from rayscreen.qp import thresholds as tuned
+from rayscreen.qp.problem import Array, Iterate, Problem
 
 # The offset of a sample that cannot move: it loses every comparison without a branch.
 BLOCKED = np.inf
@@ -29,8 +32,8 @@ def is_free(a: float, lo: float, hi: float, epsilon: float) -> bool:
 
 
 @leaf
-def keenness(a: float, r: float, lo: float, hi: float, epsilon: float) -> float:
-    """The rate at which moving aᵢ the better way lowers the objective."""
+def violation_of(a: float, r: float, lo: float, hi: float, epsilon: float) -> float:
+    """The rate at which moving aᵢ the better way lowers the objective; negative if (2) holds."""
     rise, fall = r + rise_offset(a, hi, epsilon), -r - fall_offset(a, lo, epsilon)
     return rise if rise > fall else fall
 
@@ -98,7 +101,27 @@ def measure(
     return (clip(violation, 0.0, np.inf) if abs(gap) < np.inf else np.inf), b, gap, free
 
 
-class Census(NamedTuple):
+class Stall:
+    """Tells when rounds no longer lower the violation, nor the objective if it is given."""
+
+    def __init__(self, patience: int) -> None:
+        self._patience, self._idle = patience, 0
+        self._violation = self._objective = math.inf
+
+    def after(
+        self, violation: float, objective: Callable[[], float] | None = None, counts: bool = True
+    ) -> bool:
+        """Whether to give up after this round. Only one that `counts` can try the patience."""
+        if violation < tuned.PROGRESS * self._violation:
+            self._violation, self._idle = violation, 0
+        elif objective and (value := objective()) < self._objective - 1e-12 * abs(value):
+            self._objective, self._idle = value, 0
+        else:
+            self._idle += counts
+        return self._idle > self._patience
+
+
+class Statistics(NamedTuple):
     """What an inner solver plans by."""
 
     free: int
@@ -108,8 +131,13 @@ class Census(NamedTuple):
     spread: float  # the standard deviation of p
 
 
+def statistics(problem: Problem, point: Iterate) -> Statistics:
+    box = problem.lo, problem.hi, problem.epsilon
+    return Statistics(*_statistics(point.a, point.guide, problem.p, *box))
+
+
 @brief
-def census(a: Array, r: Array, p: Array, lo: Array, hi: Array, epsilon: float) -> Any:
+def _statistics(a: Array, r: Array, p: Array, lo: Array, hi: Array, epsilon: float) -> Any:
     n, free, violators, support = len(a), 0, 0, 0
     size = residual = total = squares = 0.0
     for i in range(n):
@@ -160,7 +188,7 @@ def mark_largest(keys: Array, count: int, chosen: Array) -> None:
     if high == -BLOCKED:
         return
     chosen[best] = True
-    certain, low = 0, low - 1e-9 * abs(low)
+    certain, low, enough = 0, low - 1e-9 * abs(low), count - int(tuned.SET_SHORTFALL * count)
     for _ in range(40):
         middle, above = (low + high) / 2, 0
         for i in range(len(keys)):
@@ -169,10 +197,10 @@ def mark_largest(keys: Array, count: int, chosen: Array) -> None:
             low = middle
         else:
             high, certain = middle, above
-            if above >= count - count // 8:
+            if above >= enough:
                 break
     for i in range(len(keys)):
-        if keys[i] >= low and (keys[i] > high or certain < count - count // 8):
+        if keys[i] >= low and (keys[i] > high or certain < enough):
             chosen[i] = True
             certain += keys[i] <= high
 
@@ -181,7 +209,7 @@ def mark_largest(keys: Array, count: int, chosen: Array) -> None:
 def working_set(
     a: Array, residual: Array, lo: Array, hi: Array, epsilon: float, extra: int, keep_free: bool
 ) -> Array:
-    """The free samples if `keep_free`, and `extra` others: the keenest to rise and to fall."""
+    """The free samples if `keep_free`, and `extra` others: the worst violators each way."""
     n = len(a)
     chosen, rise, fall = np.empty(n, np.bool_), np.empty(n), np.empty(n)
     for i in range(n):

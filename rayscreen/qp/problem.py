@@ -21,6 +21,9 @@ Array = NDArray[Any]
 class Gram(Protocol):
     """A positive semidefinite Q, which need not be stored."""
 
+    polish_steps: int  # the most steps worth spending on full precision
+    drops_poor_starts: bool  # whether its method does better from zero than from a poor start
+
     @property
     def diagonal(self) -> Array:
         """Qᵢᵢ, shape (n,)."""
@@ -37,6 +40,28 @@ class Gram(Protocol):
 
     def block(self, rows: Array) -> Array:
         """Q[rows][:, rows] in float64."""
+
+    def outputs(self, problem: "Problem", a: Array, tol: float) -> tuple[Array, Array | None]:
+        """Qa as (2) is checked on it at `tol`, and the w behind it if Q = ZZᵀ."""
+
+    def noise(self, a: Array) -> float:
+        """The rounding error left in those outputs."""
+
+    def method(self, tol: float) -> "Method":
+        """The inner solver that suits this Q, for one solve to `tol`."""
+
+    def subsample(self) -> "tuple[Array, Gram] | None":
+        """Random rows and their Q, if solving them first would pay. Use it before this one."""
+
+
+class Method(Protocol):
+    """An inner solver. It sees the screened problem, and knows nothing of how it came about."""
+
+    patience: int  # rounds without progress before the solve gives up
+    is_costly: bool  # whether its last round dwarfed the cost of screening again
+
+    def improve(self, problem: "Problem", point: "Iterate", options: "Options") -> int:
+        """Improve `point.a`, keeping it feasible, and return the steps taken."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from rayscreen.compiled.jit import brief, part
+from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.optimality import clip, loss_gap
 from rayscreen.qp.problem import Array, Gram, Problem, Solution
 
-_CENTRE_ROWS = 16
 _CENTRED_NORMS: WeakKeyDictionary[Gram, Array] = WeakKeyDictionary()
 
 
@@ -60,7 +60,7 @@ def feature_norms(problem: Problem) -> Array:
         return np.sqrt(np.maximum(gram.diagonal, 0))
     if gram not in _CENTRED_NORMS:
         n = len(problem.p)
-        rows = np.arange(0, n, -(-n // _CENTRE_ROWS))
+        rows = np.arange(0, n, -(-n // tuned.CENTRE_ROWS))
         to_centre = gram.mean_row(rows)
         rounding = 4 * gram.roundoff * gram.diagonal.max()
         squares = gram.diagonal - 2 * to_centre + (to_centre[rows].mean() + rounding)
@@ -75,7 +75,8 @@ def is_promising(problem: Problem, point: Point, estimate: Array, growth: float)
     plainly too large. It proves nothing.
     """
     box = problem.lo, problem.hi, problem.epsilon
-    return bool(_share_in_reach(point.a, point.product, problem.p, *box, estimate, growth) > 0.15)
+    share = _share_in_reach(point.a, point.product, problem.p, *box, estimate, growth)
+    return bool(share > tuned.WORTH_SCREENING)
 
 
 @brief
@@ -162,7 +163,7 @@ def _intercept_floor(lower: Array, lo: Array, hi: Array, epsilon: float) -> floa
         width += abs(hi[i]) + abs(lo[i])
     margin = 1.001 * epsilon + 1e-9 * (abs(low) + abs(high))
     low, high, floor = low - margin, high + margin, -np.inf
-    for _ in range(16):
+    for _ in range(tuned.INTERCEPT_BISECTIONS):
         b, least = (low + high) / 2, 0.0
         for i in range(len(lower)):
             least += _least(lower[i] - b, lo[i], hi[i], epsilon)
@@ -175,7 +176,7 @@ def _intercept_floor(lower: Array, lo: Array, hi: Array, epsilon: float) -> floa
 
 @dataclass(frozen=True, eq=False)
 class Constants:
-    """What (6) proved from `problem` up to `growth` times its C."""
+    """SVR-SBF's first step: what (6) proved from `problem` up to `growth` times its C."""
 
     problem: Problem
     screened: Problem

@@ -4,13 +4,13 @@ With the equality a step moves a pair, by second-order selection (Fan, Chen and 
 it, the one worst violator. The steps are branch-free loops that vectorise.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rayscreen.compiled.jit import compiled, leaf, part, reinterpret
-from rayscreen.compiled.tiles import add_rows
-from rayscreen.qp.gram import gather
+from rayscreen.compiled.tiles import add_rows, gather
+from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.optimality import clip, fall_offset, measure, rise_offset, working_set
 from rayscreen.qp.problem import Array
 
@@ -19,8 +19,27 @@ from rayscreen.qp.problem import Array
 MAX_BLOCK = 1 << 14
 _INDEX = MAX_BLOCK - 1
 _FLAT = 1e-12
-# Stepping past the minimum along a pair, as successive over-relaxation does, saves steps.
-_OVERSHOOT = 1.3
+
+
+class Subproblem(NamedTuple):
+    """(1) on m samples with the others held still, and a feasible point of it."""
+
+    Q: Array  # (m, m), perhaps with further columns
+    residual: Array  # p − Qa − b
+    a: Array
+    lo: Array
+    hi: Array
+    epsilon: float
+    equality: bool
+
+
+class Selection(NamedTuple):
+    """How `descend` picks working sets within a block: the free samples and some others."""
+
+    guide: Array  # the residual by which the first set is chosen
+    extra: int  # about how many others. With 0 the set is the whole block
+    used: Array  # is marked for each sample that a set held
+    scratch: Array  # square room for a set's Q, left alone if `extra` is 0
 
 
 @leaf
@@ -35,13 +54,12 @@ def _room(a: float, limit: float, epsilon: float) -> float:
 
 
 @part
-def _rates(
-    Q: Array, residual: Array, a: Array, lo: Array, hi: Array, epsilon: float, tol: float
-) -> Any:
+def _rates(block: Subproblem, tol: float) -> Any:
     """Residuals and offsets in Q's precision: in units of `tol`, from the tube's nearer edge.
 
     The values that matter are then near one, so float32 resolves them at any scale and any ε.
     """
+    Q, residual, a, lo, hi, epsilon, _ = block
     m = len(a)
     r, rise, fall = np.empty(m, Q.dtype), np.empty(m, Q.dtype), np.empty(m, Q.dtype)
     edge = np.empty(m)
@@ -59,19 +77,11 @@ def _offsets(edge: float, a: float, lo: float, hi: float, epsilon: float, tol: f
 
 
 @part
-def pair_steps(
-    Q: Array,
-    residual: Array,
-    a: Array,
-    lo: Array,
-    hi: Array,
-    epsilon: float,
-    tol: float,
-    limit: int,
-) -> int:
+def pair_steps(block: Subproblem, tol: float, limit: int) -> int:
     """Improve `a` in place, keeping Σa, until it meets (2) to `tol`. Returns the steps taken."""
+    Q, _, a, lo, hi, epsilon, _ = block
     m, real = len(a), Q.dtype.type
-    r, rise, fall, edge = _rates(Q, residual, a, lo, hi, epsilon, tol)
+    r, rise, fall, edge = _rates(block, tol)
     i: Any = 0
     half, largest = np.empty(m, Q.dtype), real(1e-30)
     for k in range(m):
@@ -96,7 +106,7 @@ def pair_steps(
         stop_i, stop_j = _room(a[i], hi[i], epsilon), _room(a[j], lo[j], epsilon)
         room_i, room_j = stop_i - a[i], a[j] - stop_j
         bend = 2 * clip(own + half[j] - Q[i, j], flat, np.inf)
-        length = _OVERSHOOT * tol * (top - r[j] - fall[j]) / bend
+        length = tuned.OVERSHOOT * tol * (top - r[j] - fall[j]) / bend
         length = clip(length, 0.0, room_i if room_i < room_j else room_j)
         # A value left a rounding error from its bound would count as free, and set b.
         reach = length + 1e-13 * (abs(a[i]) + abs(a[j]) + length)
@@ -117,19 +127,11 @@ def pair_steps(
 
 
 @part
-def single_steps(
-    Q: Array,
-    residual: Array,
-    a: Array,
-    lo: Array,
-    hi: Array,
-    epsilon: float,
-    tol: float,
-    limit: int,
-) -> int:
+def single_steps(block: Subproblem, tol: float, limit: int) -> int:
     """As `pair_steps`, for problems without the equality."""
+    Q, _, a, lo, hi, epsilon, _ = block
     m, real = len(a), Q.dtype.type
-    r, rise, fall, edge = _rates(Q, residual, a, lo, hi, epsilon, tol)
+    r, rise, fall, edge = _rates(block, tol)
     i, moved = 0, real(0)
     for step in range(limit):
         best: Any = np.int32(0)
@@ -153,14 +155,15 @@ def single_steps(
 
 
 @part
-def move(Q: Array, residual: Array, a: Array, target: Array) -> None:
+def move(block: Subproblem, target: Array) -> None:
     """Set `a` to `target`, and update every residual in float64."""
+    a = block.a
     changed, drops, count = np.empty(len(a), np.int64), np.empty(len(a)), 0
     for i in range(len(a)):
         changed[count], drops[count] = i, a[i] - target[i]
         count += a[i] != target[i]
         a[i] = target[i]
-    add_rows(Q, changed[:count], drops[:count], residual)
+    add_rows(block.Q, changed[:count], drops[:count], block.residual)
 
 
 @part
@@ -172,26 +175,10 @@ def _every_row(size: int) -> Array:
 
 
 @compiled
-def descend(
-    Q: Array,
-    residual: Array,
-    guide: Array,
-    a: Array,
-    lo: Array,
-    hi: Array,
-    epsilon: float,
-    equality: bool,
-    tol: float,
-    limit: int,
-    extra: int,
-    used: Array,
-    scratch: Array,
-) -> tuple[int, bool]:
-    """Improve `a` and `residual` in place. Returns the steps taken and whether `tol` was reached.
-
-    A working set holds the free samples and about `extra` others, at first those that `guide`
-    suggests. With `extra` = 0 it is the whole block, and `scratch` is left alone.
-    """
+def descend(block: Subproblem, selection: Selection, tol: float, limit: int) -> tuple[int, bool]:
+    """Improve `block` in place. Returns the steps taken, and whether `tol` was reached."""
+    Q, residual, a, lo, hi, epsilon, equality = block
+    guide, extra, used, scratch = selection
     m, steps, count, first, crawled = len(a), 0, 0, True, False
     target = a.copy()
     while True:
@@ -200,33 +187,34 @@ def descend(
             residual[k] -= b
         if violation <= tol or steps >= limit or violation == np.inf:
             return steps, violation <= tol
-        wanted = (extra + free // 4) * (2 if first else 1)
+        wanted = int(extra + tuned.INNER_EXTRA_A_FREE * free) * (2 if first else 1)
         # Copying a large set out pays only if it then takes several steps a sample.
-        if extra == 0 or free + wanted + 2 > min(
-            (0.75 if count > 2 * free or free < 500 else 0.45) * m, len(scratch)
-        ):
-            rows, block, goal = _every_row(m), Q, (0.02 * violation if extra else 0.0)
+        busy = count > 2 * free or free < tuned.SMALL_SET
+        most_copied = min((tuned.COPIED_IF_BUSY if busy else tuned.COPIED) * m, len(scratch))
+        if extra == 0 or free + wanted + 2 > most_copied:
+            rows, entries, goal = _every_row(m), Q, (tuned.FINE_TOL * violation if extra else 0.0)
         else:
-            rows = working_set(
-                a, guide if first else residual, lo, hi, epsilon, wanted, np.bool_(True)
-            )
-            block = scratch.reshape(-1)[: len(rows) ** 2].reshape(len(rows), len(rows))
-            gather(Q, rows, rows, block)
-            goal = (0.02 if first else 0.15) * violation
+            estimate = guide if first else residual
+            rows = working_set(a, estimate, lo, hi, epsilon, wanted, np.bool_(True))
+            entries = scratch.reshape(-1)[: len(rows) ** 2].reshape(len(rows), len(rows))
+            gather(Q, rows, rows, entries)
+            goal = (tuned.FINE_TOL if first else tuned.INNER_TOL) * violation
         size = len(rows)
         r, x, low, high = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
         for k, row in enumerate(rows):
             r[k], x[k], low[k], high[k], used[row] = residual[row], a[row], lo[row], hi[row], True
-        goal = goal if goal > 1.5 * tol else 0.95 * tol
+        inner = Subproblem(entries, r, x, low, high, epsilon, equality)
+        goal = goal if goal > tuned.INNER_NEAR_TOL * tol else tuned.INNER_FINAL_TOL * tol
         # Single steps crawl between rows that are nearly equal, which one pair step settles.
-        most = limit - steps if equality else min(limit - steps, (1 if crawled else 8) * size + 64)
+        spell = (1 if crawled else tuned.SINGLE_SWEEPS) * size + tuned.FEW_SAMPLES
+        most = limit - steps if equality else min(limit - steps, spell)
         if equality or crawled:
-            count = pair_steps(block, r, x, low, high, epsilon, goal, most)
+            count = pair_steps(inner, goal, most)
         else:
-            count = single_steps(block, r, x, low, high, epsilon, goal, most)
+            count = single_steps(inner, goal, most)
         for k, row in enumerate(rows):
             target[row] = x[k]
-        move(Q, residual, a, target)
+        move(block, target)
         if count == 0 and not (first or crawled):
             return steps, False
         crawled = not (equality or crawled) and count == most

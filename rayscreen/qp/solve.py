@@ -2,30 +2,14 @@
 
 import math
 from dataclasses import replace
-from typing import Protocol
 
 import numpy as np
 
 from rayscreen.compiled.jit import brief
-from rayscreen.qp.gram import KernelGram, MatrixGram
-from rayscreen.qp.linear import FactorGram
-from rayscreen.qp.optimality import check, make_feasible
-from rayscreen.qp.problem import Array, Gram, Iterate, Options, Problem, Solution, Start
-from rayscreen.qp.reduced import CvxoptMethod, FactorMethod
+from rayscreen.qp import thresholds as tuned
+from rayscreen.qp.optimality import Stall, check, make_feasible
+from rayscreen.qp.problem import Array, Iterate, Method, Options, Problem, Solution, Start
 from rayscreen.qp.screening import Point, feature_norms, is_promising, screen
-from rayscreen.qp.working_set import BlockMethod
-
-_PART = 4
-
-
-class Method(Protocol):
-    """An inner solver. It sees the screened problem, and knows nothing of how it came about."""
-
-    patience: int  # rounds without progress before the solve gives up
-    is_costly: bool  # whether its last round dwarfed the cost of screening again
-
-    def improve(self, problem: Problem, point: Iterate, options: Options) -> int:
-        """Improve `point.a`, keeping it feasible, and return the steps taken."""
 
 
 def solve(
@@ -40,31 +24,32 @@ def solve(
         warm = _Solve(problem, options, start, known or problem)
         if not warm.is_worse_than_cold():
             return warm.run()
-    return _Solve(problem, options, _rehearsal(problem, options), known or problem).run()
+    return _Solve(problem, options, _subsampled_start(problem, options), known or problem).run()
 
 
-def _rehearsal(problem: Problem, options: Options) -> Start | None:
+def _subsampled_start(problem: Problem, options: Options) -> Start | None:
     """A start for a large cold problem, from the same problem on a random part of its samples.
 
     It puts most samples in their final state at once, so their rows are computed only once. That
     fails if much of the part's support is free.
     """
-    gram, n = problem.gram, len(problem.p)
-    if not (isinstance(gram, KernelGram) and gram.is_untouched and options.solver == "auto"):
+    subsample = problem.gram.subsample() if options.solver == "auto" else None
+    if subsample is None:
         return None
-    rows = np.sort(np.random.default_rng(0).choice(n, n // _PART, replace=False))
-    lo, hi = _PART * problem.lo[rows], _PART * problem.hi[rows]
-    part = replace(problem, gram=gram.restrict(rows), p=problem.p[rows], lo=lo, hi=hi)
-    rough = solve(part, replace(options, tol=max(options.tol, 0.1 * float(part.p.std()))))
+    rows, gram = subsample
+    lo, hi = tuned.SUBSAMPLE * problem.lo[rows], tuned.SUBSAMPLE * problem.hi[rows]
+    part = replace(problem, gram=gram, p=problem.p[rows], lo=lo, hi=hi)
+    tol = max(options.tol, tuned.SUBSAMPLE_TOL * float(part.p.std()))
+    rough = solve(part, replace(options, tol=tol))
     free = np.count_nonzero((lo < rough.a) & (rough.a < hi) & (rough.a != 0))
-    if not rough.converged or 3 * free > np.count_nonzero(rough.a):
+    if not rough.converged or free > tuned.SUBSAMPLE_MOST_FREE * np.count_nonzero(rough.a):
         return None
-    a = np.zeros(n)
+    a = np.zeros(len(problem.p))
     a[rows] = rough.a
-    residual = problem.p - gram.times(a) - rough.b
+    residual = problem.p - problem.gram.times(a) - rough.b
     edge = problem.epsilon
     a = np.select([residual > edge, residual < -edge], [problem.hi, problem.lo])
-    a[rows] = rough.a / _PART
+    a[rows] = rough.a / tuned.SUBSAMPLE
     return Start(a, problem.width, residual)
 
 
@@ -76,8 +61,8 @@ def polished(problem: Problem, options: Options, solution: Solution) -> Solution
     tol = 1e-11 * float(np.abs(problem.p).max())
     if not (solution.converged and options.max_iter < 0 and 0 < tol < options.tol):
         return solution
-    limit = 50 if isinstance(problem.gram, FactorGram) else 5000  # Newton steps, or pair steps
-    exact = solve(problem, replace(options, tol=tol, max_iter=limit), solution.as_start())
+    finer = replace(options, tol=tol, max_iter=problem.gram.polish_steps)
+    exact = solve(problem, finer, solution.as_start())
     if not exact.converged:
         return solution
     steps = solution.iterations + exact.iterations
@@ -90,21 +75,25 @@ class _Solve:
     ) -> None:
         n = len(problem.p)
         self.problem, self.screened, self.options = problem, screened, options
-        self.method, self.prove = _method(problem.gram, options), options.prove
+        self.method, self.prove = _method(problem, options), options.prove
         self.a, self.guide, self.growth = _warm_start(problem, start)
         self.used, self.steps = np.zeros(n, np.bool_), 0
-        self.limit = options.max_iter if options.max_iter >= 0 else max(2 * 10**7, 1000 * n)
+        most = max(tuned.MOST_STEPS, tuned.MOST_STEPS_A_ROW * n)
+        self.limit = options.max_iter if options.max_iter >= 0 else most
         self._enter_box()
 
     def run(self) -> Solution:
-        progress = _Progress(self.method.patience, 1000 + len(self.a))
-        while self.state.violation > self.options.tol:
+        stall, tol = Stall(self.method.patience), self.options.tol
+        for _ in range(tuned.MOST_ROUNDS + len(self.a)):
+            if not self.state.violation > tol:
+                break
             if self.options.expired():
                 return self._solution(timed_out=True)
-            if self.steps >= self.limit or progress.stalled(self):
+            hopeless = self.steps >= self.limit or self.state.violation == math.inf
+            if hopeless or stall.after(self.state.violation, self._objective):
                 break
             self._screen()
-            if self.state.violation <= self.options.tol:
+            if self.state.violation <= tol:
                 break
             point = Iterate(
                 self.a,
@@ -123,9 +112,14 @@ class _Solve:
     def is_worse_than_cold(self) -> bool:
         """Whether the objective wants a small fraction of the start, as after a long jump in γ."""
         problem, a = self.problem, self.a
-        if not isinstance(problem.gram, MatrixGram) or self.state.violation <= self.options.tol:
+        if not problem.gram.drops_poor_starts or self.state.violation <= self.options.tol:
             return False
-        return 22 * (a @ problem.p - problem.epsilon * np.abs(a).sum()) < a @ self.product
+        gain = a @ problem.p - problem.epsilon * np.abs(a).sum()
+        return gain < tuned.POOR_START * (a @ self.product)
+
+    def _objective(self) -> float:
+        problem, a = self.problem, self.a
+        return a @ (self.product / 2 - problem.p) + problem.epsilon * np.abs(a).sum()
 
     @property
     def estimate(self) -> Array:
@@ -138,13 +132,8 @@ class _Solve:
 
     def _check(self) -> None:
         """Check (2) on every sample, in the full box."""
-        problem, gram = self.problem, self.problem.gram
-        self.w = None
-        if isinstance(gram, FactorGram):
-            self.w = gram.weights(problem, self.a, self.options.tol)
-            self.product = gram.Z @ self.w
-        else:
-            self.product = gram.times(self.a)
+        problem = self.problem
+        self.product, self.w = problem.gram.outputs(problem, self.a, self.options.tol)
         self.residual = problem.p - self.product
         self.state = check(problem, self.a, self.residual)
         self.residual -= self.state.b
@@ -167,11 +156,10 @@ class _Solve:
 
     def _is_noise(self) -> bool:
         """Whether Qa is mostly rounding error, on which (2) can hold by chance."""
-        gram = self.problem.gram
-        if not isinstance(gram, MatrixGram):
-            return False
-        noise = gram.unit * gram.typical * math.sqrt(self.a @ self.a)
-        return noise > 10 * self.options.tol and noise > 0.01 * np.abs(self.problem.p).max()
+        noise, scale = self.problem.gram.noise(self.a), self.problem.p
+        return noise > tuned.NOISE_TOLS * self.options.tol and bool(
+            noise > tuned.NOISE_SHARE * np.abs(scale).max()
+        )
 
     def _solution(self, timed_out: bool) -> Solution:
         n, unproved = len(self.a), self.screened.unfixed
@@ -192,10 +180,12 @@ class _Solve:
         )
 
 
-def _method(gram: Gram, options: Options) -> Method:
+def _method(problem: Problem, options: Options) -> Method:
     if options.solver == "cvxopt":
+        from rayscreen.qp.interior import CvxoptMethod  # cvxopt is slow to import
+
         return CvxoptMethod()
-    return BlockMethod(gram, options.tol) if isinstance(gram, MatrixGram) else FactorMethod()
+    return problem.gram.method(options.tol)
 
 
 def _warm_start(problem: Problem, start: Start | None) -> tuple[Array, Array | None, float]:
@@ -215,27 +205,7 @@ def _rescale(a: Array, growth: float, lo: Array, hi: Array) -> float:
         support += a[i] != 0
         bound += (reach > hi[i]) | (reach < lo[i])
     # Where the box hardly binds, a wider one changes little, so scaling would overshoot.
-    growth = 1.0 if growth > 1 and 10 * bound < support else growth
+    growth = 1.0 if growth > 1 and bound < tuned.BINDING_BOX * support else growth
     for i in range(len(a)):
         a[i] *= growth
     return growth
-
-
-class _Progress:
-    """Ends a solve in which neither the objective nor the violation falls any more."""
-
-    def __init__(self, patience: int, rounds: int) -> None:
-        self.patience, self.rounds_left, self.idle = patience, rounds, 0
-        self.objective = self.violation = math.inf
-
-    def stalled(self, solve: _Solve) -> bool:
-        problem, a, product, state = solve.problem, solve.a, solve.product, solve.state
-        self.rounds_left -= 1
-        self.idle += 1
-        if state.violation < 0.9 * self.violation:
-            self.violation, self.idle = state.violation, 0
-        else:
-            objective = a @ (product / 2 - problem.p) + problem.epsilon * np.abs(a).sum()
-            if objective < self.objective - 1e-12 * abs(objective):
-                self.objective, self.idle = objective, 0
-        return self.idle > self.patience or self.rounds_left < 0 or state.violation == math.inf

@@ -6,24 +6,47 @@ sample, and ADMM is far cheaper although it must factorise.
 
 import itertools
 import math
+from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rayscreen.qp.admm import Core, Splitting, begin
-from rayscreen.qp.gram import MatrixGram
-from rayscreen.qp.optimality import Census, census, is_free, working_set
-from rayscreen.qp.problem import Array, Iterate, Options, Problem
-from rayscreen.qp.smo import MAX_BLOCK, descend
+from rayscreen.qp import thresholds as tuned
+from rayscreen.qp.admm import Admm, Scale
+from rayscreen.qp.cholesky import storage_shape
+from rayscreen.qp.optimality import Statistics, is_free, statistics, working_set
+from rayscreen.qp.problem import Array, Gram, Iterate, Options, Problem
+from rayscreen.qp.smo import MAX_BLOCK, Selection, Subproblem, descend
 
-_SMALLEST_LIMIT = 2048
+_NO_ROWS = np.empty(0, np.int64)
+
+
+class Matrix(Protocol):
+    """What the block method needs of Q."""
+
+    diagonal: Array
+    typical: float  # the mean of the diagonal
+    roundoff: float
+    dtype: Any
+    at_hand: Array  # rows whose `working_block` costs nothing
+
+    @property
+    def block_bytes(self) -> int:
+        """What a working block may take."""
+
+    def working_block(self, rows: Array) -> Array:
+        """Q[rows][:, rows], perhaps with further columns."""
+
+    def scratch(self, name: str, shape: tuple[int, ...]) -> Array:
+        """An uninitialised array of Q's type, valid until `name` is asked for again."""
 
 
 class Plan(NamedTuple):
     rows: Array
     tol: float
-    split: bool
+    by_admm: bool
     size: float  # a typical |aᵢ|
     noise: float  # a typical residual
 
@@ -31,46 +54,46 @@ class Plan(NamedTuple):
 class Planner:
     """Plans the rounds of one solve, from what the earlier ones cost."""
 
-    def __init__(self, gram: MatrixGram) -> None:
-        self.gram, self.may_split = gram, True
+    def __init__(self, gram: Matrix) -> None:
+        self.gram, self.may_use_admm = gram, True
         affordable = math.isqrt(gram.block_bytes // gram.dtype.itemsize)
-        self.max_rows = min(MAX_BLOCK, max(_SMALLEST_LIMIT, affordable))
+        self.max_rows = min(MAX_BLOCK, max(tuned.LEAST_SET_LIMIT, affordable))
         self._steps, self._free, self._last_cost = 0, 0, 0.0
         self._kept = self._queue = _NO_ROWS
 
     def record(self, plan: Plan, steps: int) -> None:
         self._steps += steps
-        stepped = min(len(plan.rows), 1.3 * self._free + 200)
-        self._last_cost = 0.0 if plan.split else 0.75 * steps * stepped  # nanoseconds
+        cost = tuned.smo_cost(steps, len(plan.rows), self._free)
+        self._last_cost = 0.0 if plan.by_admm else cost
 
     def plan(self, problem: Problem, point: Iterate, options: Options) -> Plan:
-        box = problem.lo, problem.hi, problem.epsilon
-        found = Census(*census(point.a, point.guide, problem.p, *box))
-        self._free, noise = found.free, max(found.residual + 0.1 * found.spread, options.tol)
-        n, final, fits = len(point.a), 0.9 * options.tol, found.free + 256 < self.max_rows
-        split = fits and self._is_stiff(found, noise, point, options.tol)
-        extra = _extra_rows(found, n, split, point.guided)
-        # A whole block also serves later rounds, but much fresh memory is slow to touch.
-        most = 0.55 if n < 5000 else 0.85
+        found = statistics(problem, point)
+        self._free = found.free
+        noise = max(found.residual + tuned.NOISE_FLOOR * found.spread, options.tol)
+        n, final = len(point.a), tuned.FINAL_TOL * options.tol
+        fits = found.free + tuned.ROOM_FOR_VIOLATORS < self.max_rows
+        by_admm = fits and self._is_stiff(found, noise, point, options.tol)
+        extra = tuned.extra_rows(found.free, found.violators, n, by_admm, point.guided)
+        wants_all = tuned.is_nearly_all(found.free + extra, n) or not options.set_aside
         if len(self.gram.at_hand) == n <= MAX_BLOCK and options.set_aside:
             # The compiled loops then choose working sets by themselves, outside the GIL.
             rows, tol = self.gram.at_hand, final
-        elif n <= self.max_rows and (found.free + extra > most * n or not options.set_aside):
+        elif n <= self.max_rows and wants_all:
             rows, tol = problem.unfixed, final
         elif not fits:
-            rows = self._some_free(problem, point, min(extra, found.violators + 64))
-            tol = max(0.03 * point.violation, options.tol / 3)
+            rows = self._some_free(problem, point, min(extra, found.violators + tuned.FEW_SAMPLES))
+            tol = max(tuned.SHARE_TOL * point.violation, options.tol / tuned.NEAR_TOL)
         else:
             rows = self._all_free(problem, point, found, extra)
-            near = min(point.violation, noise) if split or len(self._kept) else point.violation
-            tol = (0.02 if split else 0.09) * near
-            tol = tol if tol > 3 * options.tol else final
-        return Plan(rows, tol, split, found.size, noise)
+            near = min(point.violation, noise) if by_admm or len(self._kept) else point.violation
+            tol = (tuned.FINE_TOL if by_admm else tuned.SMO_TOL) * near
+            tol = tol if tol > tuned.NEAR_TOL * options.tol else final
+        return Plan(rows, tol, by_admm, found.size, noise)
 
-    def _all_free(self, problem: Problem, point: Iterate, found: Census, extra: int) -> Array:
+    def _all_free(self, problem: Problem, point: Iterate, found: Statistics, extra: int) -> Array:
         # A guided set that left many violators outside lacked some samples, but its own are
         # still the likeliest to be free; dropping them would undo the neighbour's work.
-        grow = 0 < len(self._kept) < min(found.violators, 8000)
+        grow = 0 < len(self._kept) < min(found.violators, tuned.LARGEST_KEPT)
         extra = min(extra, len(self._kept) if grow else extra, self.max_rows - found.free - 2)
         box = problem.lo, problem.hi, problem.epsilon
         rows = working_set(point.a, point.guide, *box, extra, True)
@@ -80,12 +103,13 @@ class Planner:
         return rows
 
     def _some_free(self, problem: Problem, point: Iterate, extra: int) -> Array:
-        """The keenest samples, and the next share of the free ones in a random order.
+        """The worst violators, and the next share of the free ones in a random order.
 
-        The keenest alone lie at the extremes of a few smooth functions, and would zigzag.
+        The worst alone lie at the extremes of a few smooth functions, and would zigzag.
         """
         a, box = point.a, (problem.lo, problem.hi, problem.epsilon)
-        rows = working_set(a, point.guide, *box, min(extra, self.max_rows // 3), False)
+        extra = min(extra, int(tuned.SHARE_FOR_VIOLATORS * self.max_rows))
+        rows = working_set(a, point.guide, *box, extra, False)
         if not len(self._queue):
             free = is_free.py_func(a, *box)
             self._queue = self._random.permutation(free.nonzero()[0])
@@ -97,123 +121,136 @@ class Planner:
     def _random(self) -> np.random.Generator:
         return np.random.default_rng(0)
 
-    def _is_stiff(self, found: Census, noise: float, point: Iterate, tol: float) -> bool:
-        """Whether splitting will beat pair steps. The more samples are free, the more it costs.
-
-        On a few hundred samples, its time in Python counts too.
-        """
-        n, free = len(point.a), found.free
-        large = found.size * self.gram.typical > (10 + free / 34 + 12_000 / n) * (
-            noise + 0.18 * found.spread
-        )
-        slow = self._steps > (15 + free / 60) * (free + 100) + 3000
-        core = 1.15 * free + 100
-        ahead = (
-            self._last_cost * math.log(point.violation / tol)
-            > (core / 480 + 1.7) * core**2 + 30_000
-        )
-        near = point.guided or found.violators < (1000 if large else 64) + 0.2 * free + 0.02 * n
-        return self.may_split and near and (large or slow or ahead)
-
-
-_NO_ROWS = np.empty(0, np.int64)
-
-
-def _extra_rows(found: Census, n: int, split: bool, guided: bool) -> int:
-    """How many samples to take besides the free ones."""
-    free, violators = found.free, found.violators
-    if split and guided:
-        extra = 80 + 1.7 * free + 0.2 * n + 1.5 * violators
-    elif split:
-        extra = 64 + 0.2 * free + 0.015 * n + 1.5 * violators
-    elif guided:
-        extra = 128 + 1.3 * free + 0.08 * n + violators
-    else:
-        extra = 64 + 0.1 * free + 0.015 * n + min(violators, 500 + free + 0.03 * n)
-    return int(min(extra, 2048 + free / 2 + (min(0.2 * n, 4000) if guided else 0.02 * n)))
-
-
-# A larger set within a block fits no cache either, so pair steps use the block itself.
-_LARGEST_COPY = 4096
+    def _is_stiff(self, found: Statistics, noise: float, point: Iterate, tol: float) -> bool:
+        """Whether ADMM will beat SMO."""
+        n, free, pull = len(point.a), found.free, found.size * self.gram.typical
+        large = tuned.has_large_multipliers(pull, noise, found.spread, free, n)
+        slow = tuned.smo_is_slow(self._steps, free)
+        ahead = self._last_cost * math.log(point.violation / tol) > tuned.admm_cost(free)
+        near = point.guided or found.violators < tuned.few_violators(free, n, large)
+        return self.may_use_admm and near and (large or slow or ahead)
 
 
 class Block:
     """A working set's own problem, and the best point found for it."""
 
-    def __init__(self, gram: MatrixGram, problem: Problem, point: Iterate, plan: Plan) -> None:
+    def __init__(self, gram: Matrix, problem: Problem, point: Iterate, plan: Plan) -> None:
         rows, self.plan, self.gram = plan.rows, plan, gram
-        self.Q = gram.working_block(rows)
-        self.scratch = gram.buffers.take("set", (min(len(rows), _LARGEST_COPY),) * 2, gram.dtype)
-        self.a, self.residual, self.guide = point.a[rows], point.residual[rows], point.guide[rows]
-        self.box = problem.lo[rows], problem.hi[rows], problem.epsilon
-        self.equality, self.guided = problem.equality, point.guided
+        state = gram.working_block(rows), point.residual[rows], point.a[rows]
+        box = problem.lo[rows], problem.hi[rows], problem.epsilon
+        self.best = Subproblem(*state, *box, problem.equality)
+        self.guide = point.guide[rows] if point.guided else None
+        self.scratch = gram.scratch("set", (min(len(rows), tuned.LARGEST_COPY),) * 2)
         self.used, self.steps, self.limit = np.zeros(len(rows), np.bool_), 0, point.steps_left
 
-    def descend(self, limit: int, extra: int) -> bool:
-        """Take first-order steps, and say whether they reached the plan's tolerance."""
+    def by_smo(self, limit: int, extra: int) -> bool:
+        """Take SMO steps, and say whether they reached the plan's tolerance."""
+        guide = self.best.residual if self.guide is None else self.guide
+        selection = Selection(guide, extra, self.used, self.scratch)
         limit = min(limit, self.limit - self.steps)
-        arguments = *self.box, self.equality, self.plan.tol, limit, extra, self.used, self.scratch
-        steps, done = descend(self.Q, self.residual, self.guide, self.a, *arguments)
-        self.steps, self.guide = self.steps + steps, self.residual
+        steps, done = descend(self.best, selection, self.plan.tol, limit)
+        self.steps, self.guide = self.steps + steps, None
         return done
 
-    def split(self, options: Options) -> bool:
-        """Solve by splitting, and finish by pair steps. False if that failed."""
-        a, residual, method = self.a, self.residual, self.splitting()
+    def by_admm(self, options: Options) -> bool:
+        """Solve by ADMM, and finish by SMO. False if that failed."""
+        first, admm = self.best, self.admm()
         for attempt in itertools.count(1):
-            settled = method.approach(1.4 * self.plan.tol / 2**attempt, options.expired)
-            if method.failed:
+            goal = tuned.ADMM_TOL * self.plan.tol / 2**attempt
+            settled = admm.approach(goal, options.expired)
+            if admm.failed:
                 break
-            self.a, self.residual = method.point()
-            self.guide, self.steps = self.residual, self.steps + 1
-            self.used |= method.core.joins > 0
-            if self.descend(4 * attempt * (method.count + 100), 32):
+            a, residual = admm.point()
+            self.best, self.guide = first._replace(a=a, residual=residual), None
+            self.steps += 1
+            self.used |= admm.core.joins > 0
+            limit = tuned.FINISHING_SWEEPS * attempt * (admm.count + tuned.SET_OVERHEAD)
+            if self.by_smo(limit, tuned.FINISHING_EXTRA):
                 return True
             if not settled or self.steps >= self.limit:
                 break
-        # Splitting does not descend steadily, so its outcome must prove better to be kept.
-        penalty_change = self.box[2] * (np.abs(self.a) - np.abs(a)).sum()
-        if not penalty_change < (self.a - a) @ (residual + self.residual) / 2:
-            self.a, self.residual = a, residual
+        # ADMM does not descend steadily, so its outcome must prove better to be kept.
+        last = self.best
+        penalty_change = first.epsilon * (np.abs(last.a) - np.abs(first.a)).sum()
+        if not penalty_change < (last.a - first.a) @ (first.residual + last.residual) / 2:
+            self.best = first
         return False
 
-    def splitting(self) -> Splitting:
-        gram, plan, size = self.gram, self.plan, len(self.a)
+    def admm(self) -> Admm:
+        gram, plan, size = self.gram, self.plan, len(self.plan.rows)
         floor = 4 * gram.roundoff * math.sqrt(size) * gram.diagonal[plan.rows]
-        state = self.a.copy(), np.empty(size), np.empty(size)
-        # A step moves an estimate by about `noise`, so a wild one would take very many. Only the
-        # whole problem is sure to end with tame residuals.
-        reach = self.box[2] + 2 * plan.noise if size == gram.size else math.inf
-        rows, joins = np.zeros((2, size), np.int64)
-        core = Core(rows, joins, *state, floor, *self.box, plan.noise, reach)
-        count = begin(core, self.guide, plan.size or 1.0, self.guided, gram.size)
-        return Splitting(self.Q, self.a, self.residual, core, count, self.equality, gram.buffers)
+        scale = Scale(plan.size or 1.0, plan.noise, floor, len(gram.diagonal))
+        lines = gram.scratch("factor", storage_shape(size, gram.dtype))
+        return Admm(self.best, scale, self.guide, lines)
 
 
 class BlockMethod:
-    """One solve's inner solver."""
+    """One solve's inner solver for a matrix. A round works on one working set's dense block."""
 
-    patience = 8
+    patience = tuned.PATIENCE
     is_costly = False
 
-    def __init__(self, gram: MatrixGram, tol: float) -> None:
+    def __init__(self, gram: Matrix) -> None:
         self.gram, self.planner = gram, Planner(gram)
-        gram.tol = tol
 
     def improve(self, problem: Problem, point: Iterate, options: Options) -> int:
         plan = self.planner.plan(problem, point, options)
         block, size = Block(self.gram, problem, point, plan), len(plan.rows)
-        if plan.split:
-            # Pair steps may finish a nearly solved set for less than the factorisation costs.
-            nearly = not point.guided and point.violation < 40 * plan.tol
-            if not (nearly and block.descend(size, 32)):
-                self.planner.may_split = block.split(options)
+        if plan.by_admm:
+            # SMO may finish a nearly solved set for less than the factorisation costs.
+            nearly = not point.guided and point.violation < tuned.NEARLY_SOLVED * plan.tol
+            if not (nearly and block.by_smo(size, tuned.FINISHING_EXTRA)):
+                self.planner.may_use_admm = block.by_admm(options)
         else:
-            # Short enough to notice a deadline, and to change to splitting in good time.
-            limit = min(9 * size + 5000, 10**9 // size)
-            block.descend(limit, 40 + size // 13 if options.set_aside else 0)
-        point.a[plan.rows] = block.a
+            extra = tuned.inner_extra_rows(size) if options.set_aside else 0
+            block.by_smo(tuned.round_steps(size), extra)
+        point.a[plan.rows] = block.best.a
         point.used[plan.rows[block.used]] = True
         self.planner.record(plan, block.steps)
-        self.is_costly = size * (size + block.steps) > 2000 * (len(point.a) + 2000)
+        self.is_costly = tuned.dwarfs_screening(size, block.steps, len(point.a))
         return block.steps
+
+
+class WholeMethod(ABC):
+    """For the linear path and cvxopt. A round is a full solve, so the working set grows fast."""
+
+    patience = tuned.WHOLE_PATIENCE
+    is_costly = True
+
+    def __init__(self) -> None:
+        self.rounds = 0
+        self.exhausted: Problem | None = None
+
+    def improve(self, problem: Problem, point: Iterate, options: Options) -> int:
+        if problem is self.exhausted:
+            return 0
+        rows = self._rows(problem, point, options)
+        self.rounds += 1
+        inner = replace(options, tol=tuned.FINAL_TOL * options.tol, max_iter=point.steps_left)
+        a, steps = self._solve(problem, rows, point, inner)
+        if rows is problem.unfixed and np.array_equal(a, point.a[rows]):
+            # Rounding has ended the progress, and another round would repeat this one exactly.
+            self.exhausted = problem
+        point.a[rows] = a
+        point.used[rows] = True
+        return steps
+
+    def _rows(self, problem: Problem, point: Iterate, options: Options) -> Array:
+        box, n = (problem.lo, problem.hi, problem.epsilon), len(point.a)
+        found = statistics(problem, point)
+        extra = tuned.whole_extra_rows(found.free, found.violators, n, self.rounds)
+        if found.free + extra > n // 2 or not (options.set_aside and point.a.any()):
+            return problem.unfixed
+        return working_set(point.a, point.guide, *box, extra, True)
+
+    @abstractmethod
+    def _solve(
+        self, problem: Problem, rows: Array, point: Iterate, options: Options
+    ) -> tuple[Array, int]:
+        """The best a[rows] with the other samples held still, and the steps taken."""
+
+
+def restricted(problem: Problem, gram: Gram, rows: Array, point: Iterate) -> Problem:
+    """The problem in `rows` alone; the other samples' pull has moved into p."""
+    p = point.residual[rows] + gram.times(point.a[rows])
+    return replace(problem, gram=gram, p=p, lo=problem.lo[rows], hi=problem.hi[rows])

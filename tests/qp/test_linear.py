@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from rayscreen.qp import newton
+from rayscreen.qp import newton, thresholds
 from rayscreen.qp.linear import FactorGram, solve_factored
 from rayscreen.qp.problem import Options, Problem
 
@@ -51,7 +51,7 @@ def regression(kind, C, equality):
 
 def violation(problem, a, tol):
     """(2), written out apart from the solver's own check."""
-    r = problem.p - problem.gram.Z @ problem.gram.weights(problem, a, tol)
+    r = problem.p - problem.gram.Z @ problem.gram.outputs(problem, a, tol)[1]
     least_b = max((r - np.where(a < 0, -EPSILON, EPSILON))[a < problem.hi], default=-np.inf)
     most_b = min((r + np.where(a > 0, -EPSILON, EPSILON))[a > problem.lo], default=np.inf)
     return least_b - most_b if problem.equality else 2 * max(least_b, -most_b)
@@ -85,7 +85,7 @@ def primal_optimum(problem):
 def test_converges_for_every_C(kind, equality):
     for C in 10.0 ** np.arange(-8, 9, 4):
         problem = regression(kind, C, equality)
-        a, _ = solve_factored(problem, np.zeros_like(problem.p), Options())
+        a, _ = solve_factored(problem.gram.Z, problem, np.zeros_like(problem.p), Options())
         assert_feasible(problem, a)
         assert a.any()
         assert violation(problem, a, 1e-3) <= 1e-3, C
@@ -95,8 +95,8 @@ def test_converges_for_every_C(kind, equality):
 @pytest.mark.parametrize(("kind", "C"), [("plain", 1.0), ("many", 0.1), ("unscaled", 1e8)])
 def test_the_weights_reach_the_optimum_of_the_primal(kind, C, equality):
     problem = regression(kind, C, equality)
-    a, _ = solve_factored(problem, np.zeros_like(problem.p), Options(tol=1e-7))
-    w = problem.gram.weights(problem, a, 1e-7)
+    a, _ = solve_factored(problem.gram.Z, problem, np.zeros_like(problem.p), Options(tol=1e-7))
+    w = problem.gram.outputs(problem, a, 1e-7)[1]
     r = problem.p - problem.gram.Z @ w
     intercepts = np.r_[r - EPSILON, r + EPSILON] if equality else np.zeros(1)
     loss = (np.maximum(np.abs(r - intercepts[:, None]) - EPSILON, 0) @ problem.hi).min()
@@ -108,7 +108,7 @@ def test_keeps_the_sum_of_its_start_and_pinned_variables(kind):
     problem = regression(kind, 1.0, True)
     start = np.random.default_rng(2).uniform(0, 0.4, len(problem.p))
     problem.lo[:10] = problem.hi[:10] = start[:10]
-    a, _ = solve_factored(problem, start.copy(), Options(tol=1e-6))
+    a, _ = solve_factored(problem.gram.Z, problem, start.copy(), Options(tol=1e-6))
     assert_feasible(problem, a, start.sum())
     assert violation(problem, a, 1e-6) <= 1e-6
 
@@ -117,21 +117,21 @@ def test_keeps_the_sum_of_its_start_and_pinned_variables(kind):
 def test_stops_at_its_limits_with_a_feasible_point(kind):
     problem = regression(kind, 100.0, True)
     start = np.zeros_like(problem.p)
-    a, iterations = solve_factored(problem, start, Options(max_iter=3))
+    a, iterations = solve_factored(problem.gram.Z, problem, start, Options(max_iter=3))
     assert iterations == 3 and violation(problem, a, 1e-3) > 1e-3
     assert_feasible(problem, a)
-    assert solve_factored(problem, start, Options(deadline=0.0))[1] == 0
+    assert solve_factored(problem.gram.Z, problem, start, Options(deadline=0.0))[1] == 0
 
 
 def test_an_unreachable_tolerance_ends_at_the_best_point():
     problem = regression("plain", 1.0, True)
-    a, _ = solve_factored(problem, np.zeros_like(problem.p), Options(tol=1e-30))
+    a, _ = solve_factored(problem.gram.Z, problem, np.zeros_like(problem.p), Options(tol=1e-30))
     assert violation(problem, a, 1e-9) <= 1e-9
 
 
 def test_conjugate_gradients_solve_a_large_newton_system():
     rng = np.random.default_rng(3)
-    size = newton.LARGEST_SYSTEM + 1
+    size = thresholds.LARGEST_SYSTEM + 1
     free = sparse.random_array((size, size + 9), density=0.002, rng=rng, format="csr")
     gradient, missing, sigma = rng.normal(size=size + 9), 0.7, 5.0
     dw, db = newton.newton_step(free, sigma, gradient, missing)
@@ -145,7 +145,7 @@ def test_memory_follows_the_rows_and_not_their_square():
     Z, ones = rng.normal(size=(200_000, 5)), np.ones(200_000)
     problem = Problem(FactorGram(Z), Z[:, 0] + rng.normal(size=len(Z)), EPSILON, -ones, ones, True)
     tracemalloc.start()
-    a, _ = solve_factored(problem, 0 * ones, Options())
+    a, _ = solve_factored(problem.gram.Z, problem, 0 * ones, Options())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert violation(problem, a, 1e-3) <= 1e-3
