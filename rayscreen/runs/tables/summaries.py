@@ -163,7 +163,7 @@ class Labels:
                 for row in rows:
                     if self._is_bare(row) or self._adds_up(row, statistics):
                         sure.add(row)
-        unsure = set()
+        unsure: set[int] = set()
         for label, rows in by_label.items():
             rows = [row for row in rows if row not in sure and self._is_bare(row)]
             is_edge = all(map(self._is_at_edge, rows))
