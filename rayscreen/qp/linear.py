@@ -13,7 +13,7 @@ from scipy import sparse
 from rayscreen.compiled.jit import compiled, part
 from rayscreen.deploy.kernel import dense
 from rayscreen.qp import thresholds as tuned
-from rayscreen.qp.newton import ROUNDING, Progress, newton, primal_weights
+from rayscreen.qp.newton import ROUNDING, Incumbent, newton, primal_weights
 from rayscreen.qp.optimality import clip, violation_of
 from rayscreen.qp.problem import Array, Iterate, Method, Options, Problem
 from rayscreen.qp.working_set import WholeMethod, restricted
@@ -83,40 +83,40 @@ def solve_factored(Z: Any, problem: Problem, a: Array, options: Options) -> tupl
     Returns the best point seen, which is feasible, and the number of Newton steps and of passes
     of coordinate descent. The deadline, `max_iter` or rounding error can end the solve early.
     """
-    progress = Progress(Z, problem, a, options)
+    incumbent = Incumbent(Z, problem, a, options)
     if Z.shape[1] > tuned.FEW_COLUMNS:
-        _coordinate_descent(progress)
-    if not progress.finished:
-        newton(progress)
-    return progress.best, progress.iterations
+        _coordinate_descent(incumbent)
+    if not incumbent.finished:
+        newton(incumbent)
+    return incumbent.best, incumbent.iterations
 
 
-def _coordinate_descent(progress: Progress) -> None:
-    """Run epochs of the update (10) until `progress` is finished or Newton steps are cheaper.
+def _coordinate_descent(incumbent: Incumbent) -> None:
+    """Run epochs of the update (10) until `incumbent` is finished or Newton steps are cheaper.
 
     The equality is held by an augmented Lagrangian, whose multiplier b moves after each pass. An
     epoch starts with every variable, so it also undoes the last one's shrinking.
     """
-    Z, problem = progress.Z, progress.problem
+    Z, problem = incumbent.Z, incumbent.problem
     diagonal = problem.gram.diagonal
     penalty = tuned.EQUALITY_PENALTY * (float(diagonal.mean()) or 1.0) if problem.equality else 0.0
     rows = _compressed_rows(Z)
-    a, b = progress.best.copy(), progress.b
+    a, b = incumbent.best.copy(), incumbent.b
     random = np.random.default_rng(0)
     for _ in range(_affordable_epochs(Z)):
-        if progress.finished:
+        if incumbent.finished:
             return
         b, passes = _epoch(
             rows,
             (problem.p, problem.lo, problem.hi, diagonal),
-            (problem.epsilon, penalty, tuned.EPOCH_TOL * progress.options.tol),
+            (problem.epsilon, penalty, tuned.EPOCH_TOL * incumbent.options.tol),
             (a, a @ Z, random.permutation(np.flatnonzero(problem.lo < problem.hi))),
             b,
-            -progress.missing(a),
-            int(min(progress.iterations_left, tuned.MOST_PASSES)),
+            -incumbent.missing(a),
+            int(min(incumbent.iterations_left, tuned.MOST_PASSES)),
         )
-        progress.iterations += passes
-        progress.offer(a)
+        incumbent.iterations += passes
+        incumbent.offer(a)
 
 
 def _affordable_epochs(Z: Any) -> int:

@@ -21,8 +21,8 @@ from rayscreen.qp.problem import Array, Options, Problem
 ROUNDING = float(np.finfo(np.float64).eps)
 
 
-class Progress:
-    """Judges points by (2) on freshly computed residuals, and counts the work done."""
+class Incumbent:
+    """The best point so far, judged by (2) on fresh residuals, and the work done for it."""
 
     def __init__(self, Z: Any, problem: Problem, a: Array, options: Options) -> None:
         self.Z = Z
@@ -67,23 +67,23 @@ class Progress:
         return state.violation, state.b
 
 
-def newton(progress: Progress) -> None:
-    """Run rounds from the best point until `progress` is finished or stops improving."""
-    problem = progress.problem
-    state = _Round(progress)
+def newton(incumbent: Incumbent) -> None:
+    """Run rounds from the best point until `incumbent` is finished or stops improving."""
+    problem = incumbent.problem
+    state = _Round(incumbent)
     width = float((problem.hi - problem.lo)[problem.hi > problem.lo].mean())
     # At first, a residual of a few per cent of the violation moves a variable across its box.
-    sigma = tuned.FIRST_SIGMA * width / progress.violation
-    if progress.Z.shape[1] > tuned.FEW_COLUMNS:
+    sigma = tuned.FIRST_SIGMA * width / incumbent.violation
+    if incumbent.Z.shape[1] > tuned.FEW_COLUMNS:
         # Most variables may end far inside a wide box, and a large σ would free them one by one.
         sigma = min(sigma, tuned.WIDE_SIGMA / (problem.gram.diagonal.mean() or 1.0))
     stall = Stall(tuned.PATIENCE)
     for _ in range(tuned.MOST_NEWTON_ROUNDS):
         solved = state.minimise(sigma)
-        violation = progress.offer(state.a)
+        violation = incumbent.offer(state.a)
         # While σ is small, slow progress is to be expected.
         counts = not solved or sigma * violation > width
-        if progress.finished or stall.after(violation, counts=counts):
+        if incumbent.finished or stall.after(violation, counts=counts):
             return
         sigma *= tuned.SIGMA_GROWTH if solved else 1 / tuned.SIGMA_GROWTH
 
@@ -91,17 +91,17 @@ def newton(progress: Progress) -> None:
 class _Round:
     """The primal point (w, b), and the dual point a that (7) gives it."""
 
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
-        self.a = progress.best.copy()
-        self.w = self.a @ progress.Z
-        self.b = progress.b
-        self.longest_row = np.sqrt(progress.problem.gram.diagonal.max())
+    def __init__(self, incumbent: Incumbent) -> None:
+        self.incumbent = incumbent
+        self.a = incumbent.best.copy()
+        self.w = self.a @ incumbent.Z
+        self.b = incumbent.b
+        self.longest_row = np.sqrt(incumbent.problem.gram.diagonal.max())
 
     def minimise(self, sigma: float) -> bool:
         """Minimise (8) around the present a; False if rounding error or a limit prevented it."""
-        progress = self.progress
-        Z, problem = progress.Z, progress.problem
+        incumbent = self.incumbent
+        Z, problem = incumbent.Z, incumbent.problem
         # σ magnifies rounding, so u = a₀ + σr is updated and never recomputed, and is measured
         # from the nearer end of the zone where a is zero.
         residual = problem.p - Z @ self.w - self.b
@@ -115,14 +115,14 @@ class _Round:
             gradient = self.w - self.a @ Z
             # Within one piece a step is exact but for rounding, which further steps reduce.
             error = np.linalg.norm(gradient) * self.longest_row
-            goal = tuned.NEWTON_TOL * progress.options.tol
+            goal = tuned.NEWTON_TOL * incumbent.options.tol
             if not crossed and not goal < error < tuned.NEWTON_PROGRESS * last:
                 return True
-            if progress.finished:
+            if incumbent.finished:
                 return False
-            progress.iterations += 1
+            incumbent.iterations += 1
             last = np.inf if crossed else error
-            missing = progress.missing(self.a) if problem.equality else None
+            missing = incumbent.missing(self.a) if problem.equality else None
             free = np.flatnonzero((pieces & 1).view(np.bool_))
             dw, db = newton_step(Z[free], sigma, gradient, missing)
             slope = gradient @ dw + (missing or 0.0) * db
