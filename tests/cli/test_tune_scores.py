@@ -209,7 +209,7 @@ def test_the_model_reads_a_frame_of_the_training_file_as_the_command_reads_the_f
     np.testing.assert_allclose(pd.read_csv("out.csv").prediction, expected)
     np.testing.assert_allclose(model.predict(pd.read_csv("data.csv")), expected)
     np.testing.assert_allclose(model.predict(spelt.iloc[1].to_dict()), expected[1])
-    with pytest.raises(ValueError, match="'25/01/2024' is not a date"):
+    with pytest.raises(ValueError, match="'25/01/2024' is not written as month, day, year"):
         model.predict(spelt.assign(day="25/01/2024"))
 
 
