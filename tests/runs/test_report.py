@@ -13,7 +13,7 @@ import pytest
 from rayscreen.errors import RayscreenError
 from rayscreen.runs import folder as files
 from rayscreen.runs.report.page import write_report
-from rayscreen.runs.report.plot import Scale, number
+from rayscreen.runs.report.plot import AxisScale, number
 
 SCRIPT = "<script>window.ran=1</script>"
 IMAGE = '"><img src=x onerror="window.ran=1">'
@@ -262,7 +262,7 @@ def test_a_damaged_file_is_named(tmp_path, name, content, message):
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize("ends", [(1, 10), (3, 40), (1e-9, 1e9), (2e-12, 9e-11), (1e5, 3e6)])
 def test_ticks_are_few_distinct_and_inside(ends, log):
-    scale = Scale.around("", ends, log)
+    scale = AxisScale.around("", ends, log)
     labels = {number(tick, 7) for tick in scale.ticks()}
     assert 2 <= len(labels) == len(scale.ticks()) <= 7
     assert all(0 <= scale.share(tick) <= 1 for tick in scale.ticks())

@@ -23,7 +23,7 @@ def number(value: Any, digits: int = 4) -> str:
 
 
 @dataclass(frozen=True)
-class Scale:
+class AxisScale:
     """`low` and `high` are logarithms on a log scale."""
 
     label: str
@@ -32,7 +32,7 @@ class Scale:
     log: bool = False
 
     @classmethod
-    def around(cls, label: str, values: Sequence[float], log: bool = False) -> "Scale":
+    def around(cls, label: str, values: Sequence[float], log: bool = False) -> "AxisScale":
         low, high = float(min(values)), float(max(values))
         if log:
             low, high = math.log10(low), math.log10(high)
@@ -74,8 +74,8 @@ class Dot:
 @dataclass
 class Plot:
     title: str
-    x: Scale
-    y: Scale
+    x: AxisScale
+    y: AxisScale
     dots: dict[tuple[int, int], Dot] = field(default_factory=dict)
     lines: list[tuple[str, str]] = field(default_factory=list)  # SVG points, style
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.folder import PREDICTIONS, TRIALS
-from rayscreen.runs.report.plot import Plot, Scale, number
+from rayscreen.runs.report.plot import AxisScale, Plot, number
 from rayscreen.search.space.dimensions import spans_decades
 
 # The colours of the score maps, best first: each ends at this share of the ranking.
@@ -161,8 +161,8 @@ def progress_plot(ranked: Sequence[TrialRow], metric: str) -> Plot:
     end = max(trial.finished_at for trial in ranked)
     plot = Plot(
         "Best score over time",
-        Scale.around("seconds into the search", [0, end]),
-        Scale.around(metric, [trial.score for trial in shown]),
+        AxisScale.around("seconds into the search", [0, end]),
+        AxisScale.around(metric, [trial.score for trial in shown]),
     )
     for trial in reversed(shown):
         plot.add_dot(trial.finished_at, trial.score, "point", describe(trial, metric))
@@ -224,8 +224,8 @@ def _varied(trials: Sequence[TrialRow]) -> list[str]:
     return varied
 
 
-def _scale(label: str, values: Sequence[float]) -> Scale:
-    return Scale.around(label, values, log=spans_decades(min(values), max(values)))
+def _scale(label: str, values: Sequence[float]) -> AxisScale:
+    return AxisScale.around(label, values, log=spans_decades(min(values), max(values)))
 
 
 @dataclass(frozen=True)
@@ -260,14 +260,14 @@ def prediction_plots(predictions: HeldOutRows, target: str) -> list[Plot]:
     widest = np.abs(residuals).max()
     fit = Plot(
         "Predicted against actual",
-        Scale.around(f"actual {target}", ends),
-        Scale.around("predicted", ends),
+        AxisScale.around(f"actual {target}", ends),
+        AxisScale.around("predicted", ends),
     )
     fit.add_line(((end, end) for end in (fit.x.low, fit.x.high)), "ideal")
     errors = Plot(
         "Residuals",
-        Scale.around(f"predicted {target}", [predicted.min(), predicted.max()]),
-        Scale.around("actual − predicted", [-widest, widest]),
+        AxisScale.around(f"predicted {target}", [predicted.min(), predicted.max()]),
+        AxisScale.around("actual − predicted", [-widest, widest]),
     )
     errors.add_line(((end, 0) for end in (errors.x.low, errors.x.high)), "ideal")
     # Evenly spaced in the order of the residuals, so the largest either way are always drawn.
