@@ -6,7 +6,7 @@ from scipy.stats import loguniform
 from threadpoolctl import threadpool_limits
 
 from rayscreen import SVR, TWSVR, SearchCV
-from rayscreen.compiled import panels
+from rayscreen.compiled import tiles
 from rayscreen.deploy.kernel import KernelColumns
 from tests.qp.test_large import table
 
@@ -29,8 +29,8 @@ def entries(monkeypatch):
         counts["numpy"] += values.size
         return values
 
-    monkeypatch.setattr(panels, "fill", counted(panels.fill))
-    monkeypatch.setattr(panels, "accumulate", counted(panels.accumulate))
+    monkeypatch.setattr(tiles, "fill_tiles", counted(tiles.fill_tiles))
+    monkeypatch.setattr(tiles, "accumulate_tiles", counted(tiles.accumulate_tiles))
     monkeypatch.setattr(KernelColumns, "rows", rows)
     return counts
 
@@ -39,7 +39,7 @@ def entries(monkeypatch):
 def test_admm_spares_most_steps_at_a_large_C(rows, C):
     model = SVR(C=C, gamma=0.3).fit(*table(0, rows, 3))
     assert model.converged_
-    assert model.n_iter_ < 60_000  # about 13,000; pair steps alone take 300,000
+    assert model.n_iter_ < 60_000  # about 13,000; SMO alone take 300,000
 
 
 def test_a_subsampled_start_spares_kernel_rows_and_steps(entries):

@@ -1,13 +1,17 @@
-"""Kernel rows at speed, for any kernel, in tiles that stay in the cache and on several threads."""
+"""Kernel entries and their weighted sums, a tile at a time.
+
+A compiled kernel is 2^−distance between packed points, for the distance ½‖x − z‖² or ‖x − z‖₁. A
+tile is a group of four rows against a panel of columns, one for each lane, and its sums stay in
+registers. Other kernels' entries come from NumPy.
+"""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayscreen.compiled import panels
-from rayscreen.compiled.jit import compiled
-from rayscreen.compiled.lanes import lane_count
+from rayscreen.compiled.jit import brief, compiled, leaf
+from rayscreen.compiled.lanes import add_to, half_power, lane_count, load, put, store, total, zeros
 from rayscreen.deploy.kernel import (
     Array,
     Kernel,
@@ -19,13 +23,15 @@ from rayscreen.deploy.kernel import (
 )
 from rayscreen.system.threads import in_parts, own_threads, threads_for
 
+_GROUP = 4  # rows of a tile
+_STRIP = 32  # panels, which stay in the cache while the rows pass
 _TILE_ROWS = 256
 _TILE_ENTRIES = 1 << 18
 _PREDICTED_ROWS = 1024
 
 
 class Precision(NamedTuple):
-    """How a kernel's entries are computed. `reach` and `run` are those of `panels`."""
+    """How entries are computed: see `_Metric` for `reach`, and `accumulate_tiles` for `run`."""
 
     dtype: Any
     reach: float
@@ -95,8 +101,8 @@ class Tiles:
         if self.plain is None:
             squared = kernel.type.squared
             factor = _factor(kernel) if precision.dtype == np.float64 else 1.0
-            self._metric = panels.Metric(squared, precision.reach if squared else 0.0, factor)
-            self._panels = panels.pack(points, lane_count(precision.dtype))
+            self._metric = _Metric(squared, precision.reach if squared else 0.0, factor)
+            self._panels = _pack(points, lane_count(precision.dtype))
             self._row_cost = self.size * entry_cost(kernel, points, precision)
 
     def fill(self, A: Points, out: Array) -> None:
@@ -135,8 +141,8 @@ class Tiles:
         for i in range(0, count, _TILE_ROWS):
             tile = buffer[: min(_TILE_ROWS, count - i)]
             self.fill(A[i : i + _TILE_ROWS], tile)
-            for total, row in zip(out, weights, strict=True):
-                add_rows(tile, np.arange(len(tile)), row[i:], total)
+            for sums, row in zip(out, weights, strict=True):
+                add_rows(tile, np.arange(len(tile)), row[i:], sums)
 
     def accumulate_own(self, weights: Array, out: Array) -> None:
         """out += weights @ K(points[:len(weights)], points), by symmetry. Compiled kernels only."""
@@ -147,23 +153,23 @@ class Tiles:
         self._accumulate(self.points[: mirrored * width], weights, out, mirrored)
 
     def _accumulate(self, A: Array, weights: Array, out: Array, mirrored: int) -> None:
-        rows, run = panels.pack(A, panels.GROUP), self.precision.run
+        rows, run = _pack(A, _GROUP), self.precision.run
         padded = np.zeros(len(A) + self._panels.shape[2], A.dtype)
         padded[: len(weights)] = weights
-        threads = threads_for(len(rows), panels.GROUP * self._row_cost, self.threads)
+        threads = threads_for(len(rows), _GROUP * self._row_cost, self.threads)
         totals = [out, *(np.zeros(len(out)) for _ in range(threads - 1))]
 
         def take_share(index: int, _: int) -> None:
             arguments = rows, padded, self._panels, self._metric
-            panels.accumulate(*arguments, totals[index], mirrored, run, (index, threads))
+            accumulate_tiles(*arguments, totals[index], mirrored, run, (index, threads))
 
         in_parts(take_share, threads, math.inf, threads)
         for other in totals[1:]:
             out += other
 
     def _fill(self, A: Array, out: Array, first: int = 0) -> None:
-        rows = panels.pack(A, panels.GROUP)
-        panels.fill(rows, self._panels, self._metric, out, first // self._panels.shape[2])
+        rows = _pack(A, _GROUP)
+        fill_tiles(rows, self._panels, self._metric, out, first // self._panels.shape[2])
 
 
 def _factor(kernel: Kernel) -> float:
@@ -211,3 +217,131 @@ def expand(kernel: Kernel, vectors: Points, weights: Array, X: Points) -> Array:
     with own_threads() as threads:
         in_parts(expand_rows, X.shape[0], len(weights) * (1 + X.shape[1] / 20), threads)
     return outputs
+
+
+class _Metric(NamedTuple):
+    """Rows within the distance `reach` of the origin get their distances from dot products.
+
+    That takes half the time of summing squared differences, but cancels further out. Distances
+    are multiplied by `factor`.
+    """
+
+    squared: bool
+    reach: float
+    factor: float
+
+
+@brief
+def _pack(points: Array, width: int) -> Array:
+    """Shape (groups, features + 1, width): each group of points transposed, then their ½‖x‖²."""
+    features = points.shape[1]
+    out = np.zeros((-(-len(points) // width), features + 1, width), points.dtype)
+    for group in range(len(out)):
+        for lane in range(min(width, len(points) - group * width)):
+            length = 0.0
+            for k in range(features):
+                value = points[np.uint64(group * width + lane), k]
+                out[group, k, lane] = value
+                length += np.float64(value) * value
+            out[group, features, lane] = length / 2
+    return out
+
+
+@leaf
+def _distances(
+    rows: Array, group: int, panels: Array, first: int, stop: int, metric: _Metric, tiles: Array
+) -> None:
+    """A group's distances to panels[first:stop]. `tiles` has shape (_GROUP, _STRIP, lanes)."""
+    features = np.uint64(rows.shape[1] - 1)
+    n0, n1 = rows[group, features, 0], rows[group, features, 1]
+    n2, n3 = rows[group, features, 2], rows[group, features, 3]
+    factor = metric.factor
+    by_dots = max(n0, n1, n2, n3) * factor < metric.reach
+    for panel in range(first, stop):
+        t0 = t1 = t2 = t3 = zeros(rows)
+        if by_dots:
+            z = load(panels, (panel, features, 0))
+            t0, t1, t2, t3 = z + n0, z + n1, z + n2, z + n3
+            for k in range(features):
+                z = load(panels, (panel, k, 0))
+                t0, t1 = t0 - z * rows[group, k, 0], t1 - z * rows[group, k, 1]
+                t2, t3 = t2 - z * rows[group, k, 2], t3 - z * rows[group, k, 3]
+        elif metric.squared:
+            for k in range(features):
+                d0, d1, d2, d3 = _differences(rows, group, load(panels, (panel, k, 0)), k)
+                t0, t1, t2, t3 = t0 + d0 * d0, t1 + d1 * d1, t2 + d2 * d2, t3 + d3 * d3
+            t0, t1, t2, t3 = t0 * 0.5, t1 * 0.5, t2 * 0.5, t3 * 0.5
+        else:
+            for k in range(features):
+                d0, d1, d2, d3 = _differences(rows, group, load(panels, (panel, k, 0)), k)
+                t0, t1, t2, t3 = t0 + abs(d0), t1 + abs(d1), t2 + abs(d2), t3 + abs(d3)
+        if factor != 1:
+            t0, t1, t2, t3 = t0 * factor, t1 * factor, t2 * factor, t3 * factor
+        put(tiles, (0, panel - first, 0), t0)
+        put(tiles, (1, panel - first, 0), t1)
+        put(tiles, (2, panel - first, 0), t2)
+        put(tiles, (3, panel - first, 0), t3)
+
+
+@leaf
+def _differences(rows: Array, group: int, z: Any, k: Any) -> Any:
+    d0, d1 = z - rows[group, k, 0], z - rows[group, k, 1]
+    return d0, d1, z - rows[group, k, 2], z - rows[group, k, 3]
+
+
+@compiled
+def fill_tiles(rows: Array, panels: Array, metric: _Metric, out: Array, start: int) -> None:
+    """out[:] = K(rows, panels), from the panel `start` on."""
+    width = panels.shape[2]
+    tiles = np.empty((_GROUP, _STRIP, width), rows.dtype)
+    for first in range(start, len(panels), _STRIP):
+        stop = min(first + _STRIP, len(panels))
+        for group in range(len(rows)):
+            _distances(rows, group, panels, first, stop, metric, tiles)
+            for i in range(min(_GROUP, len(out) - _GROUP * group)):
+                for k in range(stop - first):
+                    entries = half_power(load(tiles, (i, k, 0)))
+                    store(out, (_GROUP * group + i, (first + k) * width), entries)
+
+
+@compiled
+def accumulate_tiles(
+    rows: Array,
+    weights: Array,
+    panels: Array,
+    metric: _Metric,
+    out: Array,
+    mirrored: int,
+    run: int,
+    share: tuple[int, int],
+) -> None:
+    """out += weights @ K(rows, panels), for the share[0]-th of every share[1] groups of rows.
+
+    `run` groups at a time are added up in `sums`, in the rows' own precision. If the rows fill the
+    first `mirrored` panels, an entry among them is computed once and serves both of its points.
+    """
+    width = panels.shape[2]
+    tiles = np.empty((_GROUP, _STRIP, width), rows.dtype)
+    sums = np.zeros((_STRIP, width), rows.dtype)
+    for first in range(0, len(panels), _STRIP):
+        stop = min(first + _STRIP, len(panels))
+        groups = min(len(rows), stop * width // _GROUP) if mirrored else len(rows)
+        for count, group in enumerate(range(share[0], groups, share[1])):
+            own = group * _GROUP // width if mirrored else -1
+            begin = max(first, own)
+            _distances(rows, group, panels, begin, stop, metric, tiles)
+            for i in range(_GROUP):
+                row, back, weight = _GROUP * group + i, zeros(rows), weights[_GROUP * group + i]
+                if begin == own:  # these entries are met from both sides, so each counts half
+                    put(tiles, (i, 0, 0), load(tiles, (i, 0, 0)) + 1)
+                for panel in range(begin, stop):
+                    entries = half_power(load(tiles, (i, panel - begin, 0)))
+                    put(sums, (panel - first, 0), load(sums, (panel - first, 0)) + entries * weight)
+                    if panel < mirrored:
+                        back = back + entries * load(weights, (panel * width,))
+                if first < mirrored and row < len(out):
+                    out[row] += total(back)
+            if (count + 1) % run == 0 or group + share[1] >= groups:
+                for panel in range(first, stop):
+                    add_to(out, (panel * width,), load(sums, (panel - first, 0)))
+                    put(sums, (panel - first, 0), zeros(sums))

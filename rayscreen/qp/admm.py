@@ -152,7 +152,7 @@ def _take_steps(
             # Solving for the change alone makes float32's error shrink as the steps do.
             wanted = base[k] + rho[k] * (2 * z[k] - v[k])
             step[k], pull[k] = wanted - pull[k], wanted
-        # While the error falls fast, further steps are cheaper than the pair steps they save.
+        # While the error falls fast, further steps are cheaper than the SMO steps they save.
         if (
             taken == steps
             or error < tuned.ADMM_SURPLUS * goal
@@ -185,11 +185,12 @@ def _enrol(core: Core, i: int, residual: float, size: float, late: bool) -> None
     a, lo, hi = core.z[i], core.lo[i], core.hi[i]
     if is_free(a, lo, hi, core.epsilon):
         slack = min(hi - a, a - lo, abs(a))
-        penalty = tuned.free_penalty(core.noise, size, slack, late)
+        span = tuned.CONTRAST * (tuned.LATE_SIZE * size + slack) if late else size + slack
+        penalty = core.noise / span
     else:
         margin = -violation_of(a, residual, lo, hi, core.epsilon)
         margin = margin if 0 < margin < BLOCKED else 0.0
-        penalty = tuned.bound_penalty(core.noise, size, margin, late)
+        penalty = (core.noise + (tuned.CONTRAST * margin if late else 0.0)) / size
     core.penalty[i] = penalty + core.floor[i]
     core.v[i] = a + clip(residual, -core.reach, core.reach) / core.penalty[i]
 
@@ -249,7 +250,7 @@ def _revise(
     for i in range(n):
         new += joining[i]
     known, late = count, False
-    if tuned.is_worth_refactoring(count, kept, new, steps, error > 2 * goal):
+    if tuned.is_worth_refactoring(count, kept, new, steps):
         members, known, count = count, 0, 0
         late = error < tuned.LATE * core.noise and violators < tuned.LATE * members
         for k in range(members):

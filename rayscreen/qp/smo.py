@@ -179,7 +179,7 @@ def descend(block: Subproblem, selection: Selection, tol: float, limit: int) -> 
     """Improve `block` in place. Returns the steps taken, and whether `tol` was reached."""
     Q, residual, a, lo, hi, epsilon, equality = block
     guide, extra, used, scratch = selection
-    m, steps, count, first, crawled = len(a), 0, 0, True, False
+    m, steps, first, crawled = len(a), 0, True, False
     target = a.copy()
     while True:
         violation, b, _, free = measure(a, residual, lo, hi, epsilon, equality)
@@ -188,23 +188,21 @@ def descend(block: Subproblem, selection: Selection, tol: float, limit: int) -> 
         if violation <= tol or steps >= limit or violation == np.inf:
             return steps, violation <= tol
         wanted = int(extra + tuned.INNER_EXTRA_A_FREE * free) * (2 if first else 1)
-        # Copying a large set out pays only if it then takes several steps a sample.
-        busy = count > 2 * free or free < tuned.SMALL_SET
-        most_copied = min((tuned.COPIED_IF_BUSY if busy else tuned.COPIED) * m, len(scratch))
-        if extra == 0 or free + wanted + 2 > most_copied:
-            rows, entries, goal = _every_row(m), Q, (tuned.FINE_TOL * violation if extra else 0.0)
+        if extra == 0 or free + wanted + 2 > min(tuned.WORTH_COPYING * m, len(scratch)):
+            rows, entries, share = _every_row(m), Q, (tuned.FIRST_INNER_TOL if extra else 0.0)
         else:
             estimate = guide if first else residual
             rows = working_set(a, estimate, lo, hi, epsilon, wanted, np.bool_(True))
             entries = scratch.reshape(-1)[: len(rows) ** 2].reshape(len(rows), len(rows))
             gather(Q, rows, rows, entries)
-            goal = (tuned.FINE_TOL if first else tuned.INNER_TOL) * violation
+            share = tuned.FIRST_INNER_TOL if first else tuned.INNER_TOL
+        goal = share * violation
+        goal = goal if goal > tuned.NEAR_TOL * tol else tuned.FINAL_TOL * tol
         size = len(rows)
         r, x, low, high = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
         for k, row in enumerate(rows):
             r[k], x[k], low[k], high[k], used[row] = residual[row], a[row], lo[row], hi[row], True
         inner = Subproblem(entries, r, x, low, high, epsilon, equality)
-        goal = goal if goal > tuned.INNER_NEAR_TOL * tol else tuned.INNER_FINAL_TOL * tol
         # Single steps crawl between rows that are nearly equal, which one pair step settles.
         spell = (1 if crawled else tuned.SINGLE_SWEEPS) * size + tuned.FEW_SAMPLES
         most = limit - steps if equality else min(limit - steps, spell)

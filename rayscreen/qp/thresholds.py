@@ -61,17 +61,15 @@ LARGEST_KEPT = 8000  # a larger guided set is too costly to carry into the next 
 NOISE_FLOOR = 0.1  # deviations of p in a typical residual, which a close fit would take to zero
 
 
-def extra_rows(free: int, violators: int, n: int, by_admm: bool, guided: bool) -> int:
+def extra_rows(free: int, violators: float, n: int, by_admm: bool, guided: bool) -> int:
     """A set's samples besides the free ones. A neighbour's residuals earn it a wider margin."""
-    if by_admm and guided:
-        extra = 80 + 1.7 * free + 0.2 * n + 1.5 * violators
-    elif by_admm:
-        extra = 64 + 0.2 * free + 0.015 * n + 1.5 * violators
-    elif guided:
-        extra = 128 + 1.3 * free + 0.08 * n + violators
-    else:
-        extra = 64 + 0.1 * free + 0.015 * n + min(violators, 500 + free + 0.03 * n)
-    return int(min(extra, 2048 + free / 2 + (min(0.2 * n, 4000) if guided else 0.02 * n)))
+    margin = 1.5 * free + 0.15 * n if guided else 0.1 * free + 0.015 * n
+    if by_admm:  # its set is solved further, so more samples come to violate
+        violators *= 1.5
+    elif not guided:  # far from the optimum, most violators are passing ones
+        violators = min(violators, 500 + free + 0.03 * n)
+    most = LEAST_SET_LIMIT + free / 2 + (min(0.2 * n, 4000) if guided else 0.02 * n)
+    return int(min(FEW_SAMPLES + violators + margin, most))
 
 
 def is_nearly_all(rows: int, n: int) -> bool:
@@ -86,11 +84,12 @@ def whole_extra_rows(free: int, violators: int, n: int, rounds: int) -> int:
 
 # How far a set is solved, as a share of its violation. Further is wasted if the set was wrong.
 
-FINE_TOL = 0.02  # by ADMM, or where the set is likely to be right
-SHARE_TOL, SMO_TOL, INNER_TOL = 0.03, 0.09, 0.15  # a share of the free; by SMO; a set within a set
-# A goal within so many tolerances gives way to the final one, which spares a round.
-NEAR_TOL, INNER_NEAR_TOL = 3, 1.5
-FINAL_TOL, INNER_FINAL_TOL = 0.9, 0.95  # tolerances, with room for the rounding of the check
+ADMM_SET_TOL, SMO_SET_TOL = 0.02, 0.09  # ADMM's factor makes further steps cheap
+SHARE_TOL = 0.03  # for a share of the free samples
+# For the sets within a block: the first, or all of it, is likelier to be right than the others.
+FIRST_INNER_TOL, INNER_TOL = 0.02, 0.15
+NEAR_TOL = 3  # tolerances, within which a goal gives way to the final one to spare a round
+FINAL_TOL = 0.9  # tolerances, with room for the rounding of the check
 
 # SMO.
 
@@ -98,8 +97,7 @@ OVERSHOOT = 1.3  # stepping past a pair's minimum saves steps, and at 2 would ga
 SINGLE_SWEEPS = 8  # single steps a sample, after which pair steps get a turn
 INNER_EXTRA_A_FREE = 0.25  # further samples in a set within a set, for each free one
 LARGEST_COPY = 4096  # a larger set within a set fits no cache either
-# The share of a block worth copying out: more if the set is small or takes many steps.
-COPIED, COPIED_IF_BUSY, SMALL_SET = 0.45, 0.75, 500
+WORTH_COPYING = 0.6  # of a block; a larger set saves too little on each step
 
 
 def inner_extra_rows(rows: int) -> int:
@@ -115,30 +113,26 @@ def round_steps(rows: int) -> int:
 # SMO or ADMM. The more samples are free, the more ADMM's factor costs.
 
 
-def has_large_multipliers(pull: float, noise: float, spread: float, free: int, n: int) -> bool:
+def has_large_multipliers(pull: float, noise: float, free: int, n: int) -> bool:
     """`pull` is a typical |aᵢ|Qᵢᵢ. On a few hundred samples, ADMM's time in Python counts too."""
-    return pull > (10 + free / 34 + 12_000 / n) * (noise + 0.18 * spread)
+    return pull > (16 + free / 20 + 20_000 / n) * noise
 
 
-def smo_is_slow(steps: int, free: int) -> bool:
-    """Whether the steps so far would have paid for ADMM."""
-    return steps > (15 + free / 60) * (free + 100) + 3000
-
-
-def smo_cost(steps: int, rows: int, free: int) -> float:
-    return 0.75 * steps * min(rows, 1.3 * free + 200)
+def smo_cost(steps: int, free: int) -> float:
+    return steps * (free + SET_OVERHEAD)
 
 
 def admm_cost(free: int) -> float:
-    core = 1.15 * free + 100
-    return (core / 480 + 1.7) * core**2 + 30_000
+    core = free + SET_OVERHEAD
+    return (core / 480 + 1.7) * core**2
 
 
-def few_violators(free: int, n: int, large: bool) -> float:
+def few_violators(free: int, large: bool) -> float:
     """With more, SMO moves them to their bounds for less than ADMM would."""
-    return (1000 if large else FEW_SAMPLES) + 0.2 * free + 0.02 * n
+    return (1000 if large else FEW_SAMPLES) + 0.2 * free
 
 
+SLOW_SMO = 10  # times ADMM's cost, after which SMO gives way however near the end seems
 NEARLY_SOLVED = 40  # tolerances, from which SMO may finish for less than a factor costs
 
 # ADMM.
@@ -155,24 +149,15 @@ PLAINLY_WRONG = 0.45  # typical residuals of violation, from which a guided samp
 WORTH_JOINING = 0.6  # of the goal; a sample that violates less is left to SMO
 LATE = 0.1  # violators a sample, and error in typical residuals, below which states have settled
 SETTLED = 0.05  # of a typical residual and |aᵢ|: nearer samples stay in a new core
-
-
-@leaf
-def free_penalty(noise: float, size: float, slack: float, late: bool) -> float:
-    """ρ of (A4) for a sample that is `slack` inside its box."""
-    return noise / (6 * size + 60 * slack if late else 1.2 * (size + slack))
-
-
-@leaf
-def bound_penalty(noise: float, size: float, margin: float, late: bool) -> float:
-    """ρ of (A4) for a sample that meets (2) by `margin`."""
-    return (1.5 * noise + 100 * margin if late else 0.85 * noise) / size
+CONTRAST = 60  # κ of (A4): more is nearer to Newton steps, and slower to mend a wrong state
+LATE_SIZE = 0.1  # the weight in (A4) that a typical |aᵢ| keeps beside a free sample's own slack
 
 
 @leaf
 def guided_newcomers(violators: int, free: int, n: int) -> int:
     """A first core's samples besides the free ones, by a neighbour's residuals."""
-    return int(48 + 0.03 * free + 0.06 * n + min(violators, 0.6 * free + 0.075 * n))
+    margin = n // 14
+    return FEW_SAMPLES + margin + min(violators, free + margin)
 
 
 @leaf
@@ -198,12 +183,12 @@ def _step_cost(rows: int) -> float:
 
 
 @leaf
-def is_worth_refactoring(count: int, kept: int, new: int, steps: int, far: bool) -> bool:
+def is_worth_refactoring(count: int, kept: int, new: int, steps: int) -> bool:
     """Whether a smaller core repays its factor soon, or the steps on this one have stalled."""
     afresh = _factor_cost(kept + new)
     extended = _factor_cost(count + new) - _factor_cost(count)
     saved = 25 * (_step_cost(count + new) - _step_cost(kept + new))
-    stalled = steps * _step_cost(count) > (0.6 if far else 2.0) * afresh
+    stalled = steps * _step_cost(count) > afresh
     return kept > 0 and (afresh < extended + saved or stalled)
 
 

@@ -63,7 +63,7 @@ class Planner:
 
     def record(self, plan: Plan, steps: int) -> None:
         self._steps += steps
-        cost = tuned.smo_cost(steps, len(plan.rows), self._free)
+        cost = tuned.smo_cost(steps, self._free)
         self._last_cost = 0.0 if plan.by_admm else cost
 
     def plan(self, problem: Problem, point: Iterate, options: Options) -> Plan:
@@ -72,7 +72,7 @@ class Planner:
         noise = max(found.residual + tuned.NOISE_FLOOR * found.spread, options.tol)
         n, final = len(point.a), tuned.FINAL_TOL * options.tol
         fits = found.free + tuned.ROOM_FOR_VIOLATORS < self.max_rows
-        by_admm = fits and self._is_stiff(found, noise, point, options.tol)
+        by_admm = fits and self._admm_pays(found, noise, point, options.tol)
         extra = tuned.extra_rows(found.free, found.violators, n, by_admm, point.guided)
         wants_all = tuned.is_nearly_all(found.free + extra, n) or not options.set_aside
         if len(self.gram.at_hand) == n <= MAX_BLOCK and options.set_aside:
@@ -86,7 +86,7 @@ class Planner:
         else:
             rows = self._all_free(problem, point, found, extra)
             near = min(point.violation, noise) if by_admm or len(self._kept) else point.violation
-            tol = (tuned.FINE_TOL if by_admm else tuned.SMO_TOL) * near
+            tol = (tuned.ADMM_SET_TOL if by_admm else tuned.SMO_SET_TOL) * near
             tol = tol if tol > tuned.NEAR_TOL * options.tol else final
         return Plan(rows, tol, by_admm, found.size, noise)
 
@@ -121,13 +121,14 @@ class Planner:
     def _random(self) -> np.random.Generator:
         return np.random.default_rng(0)
 
-    def _is_stiff(self, found: Statistics, noise: float, point: Iterate, tol: float) -> bool:
+    def _admm_pays(self, found: Statistics, noise: float, point: Iterate, tol: float) -> bool:
         """Whether ADMM will beat SMO."""
         n, free, pull = len(point.a), found.free, found.size * self.gram.typical
-        large = tuned.has_large_multipliers(pull, noise, found.spread, free, n)
-        slow = tuned.smo_is_slow(self._steps, free)
-        ahead = self._last_cost * math.log(point.violation / tol) > tuned.admm_cost(free)
-        near = point.guided or found.violators < tuned.few_violators(free, n, large)
+        large = tuned.has_large_multipliers(pull, noise, free, n)
+        cost = tuned.admm_cost(free)
+        slow = tuned.smo_cost(self._steps, free) > tuned.SLOW_SMO * cost
+        ahead = self._last_cost * math.log(point.violation / tol) > cost
+        near = point.guided or found.violators < tuned.few_violators(free, large)
         return self.may_use_admm and near and (large or slow or ahead)
 
 
