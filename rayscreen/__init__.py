@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rayscreen.deploy.modelfile import load
     from rayscreen.errors import RayscreenError
+    from rayscreen.models.scaling import LearntScaler
+    from rayscreen.models.spectra import SpectraTransformer
     from rayscreen.models.svc import SVC
     from rayscreen.models.svr import SVR
     from rayscreen.models.twin import TSVR, TWSVR
@@ -24,8 +26,10 @@ __all__ = [
     "TSVR",
     "TWSVM",
     "TWSVR",
+    "LearntScaler",
     "RayscreenError",
     "SearchCV",
+    "SpectraTransformer",
     "TableEncoder",
     "export_onnx",
     "load",
@@ -41,6 +45,8 @@ _HOMES = {
     "TSVR": "models.twin",
     "TWSVR": "models.twin",
     "TWSVM": "models.twsvm",
+    "LearntScaler": "models.scaling",
+    "SpectraTransformer": "models.spectra",
     "SearchCV": "search.searchcv",
     "load": "deploy.modelfile",
     "save": "runs.package",

@@ -18,6 +18,7 @@ from numba.core import event
 
 from rayscreen.compiled.tiles import DOUBLE, SINGLE, Tiles, add_rows
 from rayscreen.deploy.kernel import Kernel
+from rayscreen.models.likelihood import likelihood
 from rayscreen.qp.gram import StoredGram
 from rayscreen.qp.linear import FactorGram
 from rayscreen.qp.problem import Iterate, Options, Problem
@@ -91,6 +92,7 @@ def _use_kernels_and_admm() -> None:
         point = Iterate(np.zeros(_SIZE), np.zeros(_SIZE, bool), problem.p, problem.p, False, 1.0, 1)
         block = Block(problem.gram, problem, point, Plan(problem.gram.at_hand, 0.1, True, 1.0, 1.0))
         block.admm().approach(0.1, Options().expired)
+    likelihood("laplacian", np.eye(_SIZE), np.ones((_SIZE, 1)), np.ones(_SIZE), 1.0, 1.0)
 
 
 def _use_other_half() -> None:
