@@ -7,7 +7,7 @@ stands for the same value in every lane.
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -92,6 +92,34 @@ def _abs_type(_: Any) -> Any:
 @lower_builtin(abs, Lanes)
 def _abs(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return _call(builder, "llvm.fabs.{}", signature.return_type, arguments[0].type, *arguments)
+
+
+@intrinsic
+def root(_: Any, lanes: Any) -> Any:
+    """The square root of each lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "llvm.sqrt.{}", lanes, arguments[0].type, *arguments)
+
+    return lanes(lanes), generate
+
+
+@intrinsic
+def any_below(_: Any, several: Any, limits: Any) -> Any:
+    """Whether, in a tuple of lanes, any is below its scalar in the tuple `limits`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes = several.dtype
+        flags = [
+            builder.fcmp_ordered("<", value, _convert(context, builder, limit, limits.dtype, lanes))
+            for value, limit in zip(
+                *map(partial(cgutils.unpack_tuple, builder), arguments), strict=True
+            )
+        ]
+        bits = builder.bitcast(reduce(builder.or_, flags), ir.IntType(lanes.count))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(several, limits), generate
 
 
 def _address(context: Any, builder: Any, kinds: Any, values: Any, lanes: Lanes) -> tuple[Any, Any]:
@@ -194,18 +222,27 @@ def total(_: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def capped(_: Any, lanes: Any) -> Any:
+    """The lanes, with NaN too, lowered to where 2⁻ᵗ is negligible but clear of slow subnormals."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        t, cap = arguments[0], arguments[0].type(60.0 if lanes.dtype.bitwidth == 32 else 500.0)
+        return builder.select(builder.fcmp_ordered("<", t, cap), t, cap)
+
+    return lanes(lanes), generate
+
+
+@intrinsic
 def half_power(_: Any, lanes: Any) -> Any:
-    """2⁻ᵗ for t ≥ 0, by a polynomial that is accurate to the last few bits."""
+    """2⁻ᵗ for a `capped` t ≥ 0, by a polynomial that is accurate to the last few bits."""
     bits = lanes.dtype.bitwidth
-    # The cap on t keeps later products clear of subnormal numbers, which are slow.
-    degree, mantissa, cap = (6, 23, 60.0) if bits == 32 else (10, 52, 500.0)
+    degree, mantissa = (6, 23) if bits == 32 else (10, 52)
     fitted = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=(-0.5, 0.5))
     series = [1.0, *fitted.convert(kind=np.polynomial.Polynomial).coef[1:].tolist()]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         t = arguments[0]
         real, whole = t.type, ir.VectorType(ir.IntType(bits), lanes.count)
-        t = builder.select(builder.fcmp_ordered("<", t, real(cap)), t, real(cap))
         # Adding this rounds to a whole number, and leaves that number in the low bits.
         rounder = real(1.5 * 2.0**mantissa)
         rounded = _add(builder, t, rounder)

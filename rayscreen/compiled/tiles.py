@@ -1,8 +1,9 @@
 """Kernel entries and their weighted sums, a tile at a time.
 
-A compiled kernel is 2^−distance between packed points, for the distance ½‖x − z‖² or ‖x − z‖₁. A
-tile is a group of four rows against a panel of columns, one for each lane, and its sums stay in
-registers. Other kernels' entries come from NumPy.
+A compiled kernel is a function of the distance t = ½‖x − z‖² or ‖x − z‖₁ between packed points:
+2⁻ᵗ, or for a Matérn kernel 2^−√t, with ν = 3/2 times 1 + √t ln 2. A tile is a group of four rows
+against a panel of columns, one for each lane, and its sums stay in registers.
+Other kernels' entries come from NumPy.
 """
 
 import math
@@ -11,7 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayscreen.compiled.jit import brief, compiled, leaf
-from rayscreen.compiled.lanes import add_to, half_power, lane_count, load, put, store, total, zeros
+from rayscreen.compiled.lanes import (
+    add_to,
+    any_below,
+    capped,
+    half_power,
+    lane_count,
+    load,
+    put,
+    root,
+    store,
+    total,
+    zeros,
+)
 from rayscreen.deploy.kernel import (
     Array,
     Kernel,
@@ -28,6 +41,8 @@ _STRIP = 32  # panels, which stay in the cache while the rows pass
 _TILE_ROWS = 256
 _TILE_ENTRIES = 1 << 18
 _PREDICTED_ROWS = 1024
+_FEW_FEATURES = 6  # up to here, differences cost less than guarding a cusp from dot products
+_LN2 = math.log(2)
 
 
 class Precision(NamedTuple):
@@ -86,8 +101,8 @@ def entry_cost(kernel: Kernel, points: Points, precision: Precision) -> float:
     """Roughly the nanoseconds that an entry takes. Fetching one from memory takes a quarter."""
     if not is_compiled(kernel, points):
         return math.inf
-    by_dots = precision.reach and kernel.type.squared
-    single = 0.3 + points.shape[1] * (0.022 if by_dots else 0.044)
+    by_dots = _reach(kernel, points, precision) > 0
+    single = (0.4 if kernel.type.nu else 0.3) + points.shape[1] * (0.022 if by_dots else 0.044)
     return single if precision.dtype == np.float32 else 2.4 * single
 
 
@@ -99,9 +114,9 @@ class Tiles:
         self.points = points
         self.plain = None if is_compiled(kernel, points) else KernelColumns(kernel, points)
         if self.plain is None:
-            squared = kernel.type.squared
+            kind, reach = kernel.type, _reach(kernel, points, precision)
             factor = _factor(kernel) if precision.dtype == np.float64 else 1.0
-            self._metric = _Metric(squared, precision.reach if squared else 0.0, factor)
+            self._metric = _Metric(kind.squared, reach, factor, kind.nu or 0.0)
             self._panels = _pack(points, lane_count(precision.dtype))
             self._row_cost = self.size * entry_cost(kernel, points, precision)
 
@@ -173,8 +188,18 @@ class Tiles:
 
 
 def _factor(kernel: Kernel) -> float:
-    """What turns a compiled kernel into 2^−(factor × distance)."""
-    return (2 if kernel.type.squared else 1) * kernel.gamma / math.log(2)
+    """What turns the distance of the points as given into t."""
+    if kernel.type.nu:
+        return 4 * kernel.type.nu * kernel.gamma / _LN2**2
+    return (2 if kernel.type.squared else 1) * kernel.gamma / _LN2
+
+
+def _reach(kernel: Kernel, points: Points, precision: Precision) -> float:
+    kind = kernel.type
+    if not kind.squared or (kind.cusp and points.shape[1] <= _FEW_FEATURES):
+        return 0.0
+    # Matérn 3/2 is at most a third as steep in t as RBF.
+    return precision.reach * (3 if kind.nu == 1.5 else 1)
 
 
 def origin(kernel: Kernel, points: Points) -> Array | None:
@@ -223,12 +248,13 @@ class _Metric(NamedTuple):
     """Rows within the distance `reach` of the origin get their distances from dot products.
 
     That takes half the time of summing squared differences, but cancels further out. Distances
-    are multiplied by `factor`.
+    are multiplied by `factor`. `nu` is that of a Matérn kernel, or 0.
     """
 
     squared: bool
     reach: float
     factor: float
+    nu: float
 
 
 @brief
@@ -257,8 +283,12 @@ def _distances(
     n2, n3 = rows[group, features, 2], rows[group, features, 3]
     factor = metric.factor
     by_dots = max(n0, n1, n2, n3) * factor < metric.reach
+    # At a cusp, dot products are off by about n/√t roundings. Keep that under half of `reach`.
+    near = 4 * factor / metric.reach**2
+    limits = near * n0 * n0, near * n1 * n1, near * n2 * n2, near * n3 * n3
     for panel in range(first, stop):
         t0 = t1 = t2 = t3 = zeros(rows)
+        done = by_dots
         if by_dots:
             z = load(panels, (panel, features, 0))
             t0, t1, t2, t3 = z + n0, z + n1, z + n2, z + n3
@@ -266,12 +296,15 @@ def _distances(
                 z = load(panels, (panel, k, 0))
                 t0, t1 = t0 - z * rows[group, k, 0], t1 - z * rows[group, k, 1]
                 t2, t3 = t2 - z * rows[group, k, 2], t3 - z * rows[group, k, 3]
-        elif metric.squared:
+            if metric.nu == 0.5 and any_below((t0, t1, t2, t3), limits):
+                t0 = t1 = t2 = t3 = zeros(rows)
+                done = False
+        if metric.squared and not done:
             for k in range(features):
                 d0, d1, d2, d3 = _differences(rows, group, load(panels, (panel, k, 0)), k)
                 t0, t1, t2, t3 = t0 + d0 * d0, t1 + d1 * d1, t2 + d2 * d2, t3 + d3 * d3
             t0, t1, t2, t3 = t0 * 0.5, t1 * 0.5, t2 * 0.5, t3 * 0.5
-        else:
+        elif not done:
             for k in range(features):
                 d0, d1, d2, d3 = _differences(rows, group, load(panels, (panel, k, 0)), k)
                 t0, t1, t2, t3 = t0 + abs(d0), t1 + abs(d1), t2 + abs(d2), t3 + abs(d3)
@@ -289,6 +322,15 @@ def _differences(rows: Array, group: int, z: Any, k: Any) -> Any:
     return d0, d1, z - rows[group, k, 2], z - rows[group, k, 3]
 
 
+@leaf
+def _entries(t: Any, nu: float) -> Any:
+    if nu == 0:
+        return half_power(capped(t))
+    exponent = capped(root(abs(t)))  # dot products can round to below 0
+    decay = half_power(exponent)
+    return decay if nu == 0.5 else decay * (exponent * _LN2 + 1)
+
+
 @compiled
 def fill_tiles(rows: Array, panels: Array, metric: _Metric, out: Array, start: int) -> None:
     """out[:] = K(rows, panels), from the panel `start` on."""
@@ -300,7 +342,7 @@ def fill_tiles(rows: Array, panels: Array, metric: _Metric, out: Array, start: i
             _distances(rows, group, panels, first, stop, metric, tiles)
             for i in range(min(_GROUP, len(out) - _GROUP * group)):
                 for k in range(stop - first):
-                    entries = half_power(load(tiles, (i, k, 0)))
+                    entries = _entries(load(tiles, (i, k, 0)), metric.nu)
                     store(out, (_GROUP * group + i, (first + k) * width), entries)
 
 
@@ -332,12 +374,10 @@ def accumulate_tiles(
             _distances(rows, group, panels, begin, stop, metric, tiles)
             for i in range(_GROUP):
                 row, back, weight = _GROUP * group + i, zeros(rows), weights[_GROUP * group + i]
-                if begin == own:  # these entries are met from both sides, so each counts half
-                    put(tiles, (i, 0, 0), load(tiles, (i, 0, 0)) + 1)
                 for panel in range(begin, stop):
-                    entries = half_power(load(tiles, (i, panel - begin, 0)))
+                    entries = _entries(load(tiles, (i, panel - begin, 0)), metric.nu)
                     put(sums, (panel - first, 0), load(sums, (panel - first, 0)) + entries * weight)
-                    if panel < mirrored:
+                    if own < panel < mirrored:  # its own panel is met from both sides
                         back = back + entries * load(weights, (panel * width,))
                 if first < mirrored and row < len(out):
                     out[row] += total(back)

@@ -1,5 +1,6 @@
 """The table of kernels, and their values in NumPy. `tiles` has compiled forms for large jobs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,6 +17,9 @@ Points = Any  # rows of a dense array or of a SciPy CSR matrix
 # this γ‖x‖², that changes a kernel entry by less than 1e-10.
 _REACH = 1e5
 _NEGLIGIBLE_EXPONENT = 100.0
+# A cusp magnifies that error, but under a hundredfold beyond this share of the squared lengths.
+_NEAR_CUSP = 1e-4
+LARGEST_EXPONENT = 1e3  # beyond it Matérn 3/2 is 0, and at infinity it would be ∞ × 0
 _PAIR_CELLS = 1 << 18
 
 
@@ -29,8 +33,9 @@ class KernelType:
     distance: Literal["sqeuclidean", "manhattan"] | None = None
     of_distance: Callable[[Array, float], Array] | None = None
     of_dots: Callable[[Array, "Kernel", Points, "KernelColumns"], Array] | None = None
+    nu: float | None = None  # a Matérn kernel's smoothness ν; its exponent is √(2νγ) ‖x − z‖
     unit_diagonal: bool = False  # K(x, x) = 1
-    compiled: bool = False  # `tiles` has loops for it, which so far compute exp(−γ distance)
+    compiled: bool = False  # `tiles` has loops for it: exp(−γ distance), or ν = 1/2 or 3/2
     raw_features: bool = False  # scaling its columns would change their meaning
     in_sklearn: bool = False  # `pairwise_kernels` knows it by this name
 
@@ -39,10 +44,27 @@ class KernelType:
         """Whether it is a function of the squared Euclidean distance, which dot products give."""
         return self.distance == "sqeuclidean"
 
+    @property
+    def cusp(self) -> bool:
+        """Whether it is infinitely steep in the squared distance at 0, where dot products fail."""
+        return self.nu == 0.5
+
 
 def _exponential(distances: Array, gamma: float) -> Array:
     distances *= -gamma
     return np.exp(distances, out=distances)
+
+
+def _matern12(squares: Array, gamma: float) -> Array:
+    return _exponential(np.sqrt(squares, out=squares), math.sqrt(gamma))
+
+
+def _matern32(squares: Array, gamma: float) -> Array:
+    exponent = np.sqrt(squares, out=squares)
+    exponent *= -math.sqrt(3 * gamma)
+    np.maximum(exponent, -LARGEST_EXPONENT, out=exponent)
+    decay = np.exp(exponent)
+    return np.multiply(np.subtract(1, exponent, out=exponent), decay, out=exponent)
 
 
 def _polynomial(dots: Array, kernel: "Kernel", A: Points, columns: "KernelColumns") -> Array:
@@ -71,6 +93,8 @@ KERNELS = {
     "laplacian": KernelType(
         **_RADIAL, distance="manhattan", of_distance=_exponential, in_sklearn=True
     ),
+    "matern12": KernelType(**_RADIAL, distance="sqeuclidean", of_distance=_matern12, nu=0.5),
+    "matern32": KernelType(**_RADIAL, distance="sqeuclidean", of_distance=_matern32, nu=1.5),
     "tanimoto": KernelType(of_dots=_tanimoto, unit_diagonal=True, raw_features=True),
     "precomputed": KernelType(raw_features=True),
 }
@@ -123,7 +147,7 @@ def middle(points: Array) -> Array:
 
 
 def is_within_reach(kernel: Kernel, points: Points) -> bool:
-    """Whether dot products give an RBF kernel on these points accurately, for any other row."""
+    """Whether dot products give a kernel with no cusp accurately, from these points to any."""
     return bool(kernel.gamma * squared_norms(points).max() <= _REACH)
 
 
@@ -218,18 +242,23 @@ class KernelColumns:
         self, distances: Array, A: Points, own: Array, length: Callable[[Points], Array]
     ) -> Array:
         """Where sums as large as `own` cancelled, redo the near distances by differences."""
-        gamma, B = self.kernel.gamma, self.points
+        gamma, kind, B = self.kernel.gamma, self.kernel.type, self.points
         far = (gamma * own > _REACH).nonzero()[0]
-        if not len(far):
+        if not (len(far) or kind.cusp):
             return distances
-        least = distances[far] - 1e-12 * own[far, None]
-        rows, columns = (~(gamma * least > _NEGLIGIBLE_EXPONENT)).nonzero()
-        A = type(B)(A[far]) if is_sparse(B) else dense(A[far])
-        width = A.nnz // len(far) + B.nnz // B.shape[0] if is_sparse(B) else B.shape[1]
+        doubtful = distances < (_NEAR_CUSP * own[:, None] if kind.cusp else 0)
+        if len(far):
+            least = gamma * (distances[far] - 1e-12 * own[far, None])
+            doubtful[far] = ~(least > _NEGLIGIBLE_EXPONENT ** (2 if kind.nu else 1))
+        if not doubtful.any():
+            return distances
+        rows, columns = np.divmod(np.flatnonzero(doubtful), B.shape[0])
+        A = type(B)(A) if is_sparse(B) else dense(A)
+        width = A.nnz // len(own) + B.nnz // B.shape[0] if is_sparse(B) else B.shape[1]
         step = 1 + _PAIR_CELLS // (1 + width)
         for start in range(0, len(rows), step):
             i, j = rows[start : start + step], columns[start : start + step]
-            distances[far[i], j] = length(A[i] - B[j])
+            distances[i, j] = length(A[i] - B[j])
         return distances
 
     def _called(self, function: Callable[[Points, Points], Any], A: Points) -> Array:

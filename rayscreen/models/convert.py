@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from sklearn.gaussian_process.kernels import RBF
+from sklearn.gaussian_process.kernels import RBF, Matern
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.pipeline import Pipeline
@@ -34,11 +34,7 @@ def to_sklearn(fitted: Any) -> Pipeline:
         weights = np.zeros(width)
     elif expansion.kernel.name == "precomputed":
         weights = np.bincount(expansion.vectors, weights, minlength=width)
-    elif expansion.kernel.name == "rbf" and not is_within_reach(
-        expansion.kernel, expansion.vectors
-    ):
-        # `pairwise_kernels` takes distances from dot products, which cancel this far out.
-        by_differences = RBF((2 * expansion.kernel.gamma) ** -0.5)
+    elif (by_differences := _kernel_object(expansion)) is not None:
         vectors = dense(expansion.vectors).copy()
         kernel.set_params(func=by_differences, kw_args={"Y": vectors}, accept_sparse=False)
     elif expansion.vectors is not None:
@@ -47,6 +43,16 @@ def to_sklearn(fitted: Any) -> Pipeline:
     linear.coef_, linear.intercept_ = weights, float(expansion.intercepts.mean())
     linear.n_features_in_ = len(weights)
     return Pipeline([("kernel", kernel), ("linear", linear)])
+
+
+def _kernel_object(expansion: Expansion) -> Any:
+    """For what `pairwise_kernels` lacks, or would get wrong as its dot products cancel far out."""
+    kernel = expansion.kernel
+    if kernel.type.nu:
+        return Matern(kernel.gamma**-0.5 if kernel.gamma else np.inf, nu=kernel.type.nu)
+    if kernel.name == "rbf" and not is_within_reach(kernel, expansion.vectors):
+        return RBF((2 * kernel.gamma) ** -0.5)
+    return None
 
 
 def _kernel_arguments(expansion: Expansion) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.base import clone, is_classifier
+from sklearn.gaussian_process.kernels import Matern
 from sklearn.model_selection import GridSearchCV
 
 import rayscreen
@@ -21,6 +22,8 @@ from rayscreen.models.training import TrainContext
 from rayscreen.runs.export.write import export_onnx, open_session
 
 METRICS = {"rbf": "sqeuclidean", "laplacian": "cityblock"}
+MATERN = {"matern12": 0.5, "matern32": 1.5}
+NAMES = [*METRICS, *MATERN]
 GAMMA = 0.3
 SHAPES = ["one cell", "few rows", "two clusters", "many clusters", "all rows"]
 
@@ -42,6 +45,10 @@ def table(shape, distance, rows=200, seed=0):
 
 
 def direct(name, A, B):
+    if name in MATERN:  # of the distances, as scaling far points first would round them
+        distances = np.minimum(cdist(A, B), 1e9)
+        values = Matern(GAMMA**-0.5, nu=MATERN[name])(distances.reshape(-1, 1), [[0.0]])
+        return values.reshape(distances.shape)
     return np.exp(-GAMMA * cdist(A, B, METRICS[name]))
 
 
@@ -50,7 +57,7 @@ def padded(X):
     return sparse.csr_array(np.pad(X, [(0, 0), (0, 40)]))
 
 
-@pytest.mark.parametrize("name", METRICS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("layout", [np.asarray, padded])
 def test_every_prediction_path(name, shape, layout):
@@ -68,7 +75,7 @@ def test_every_prediction_path(name, shape, layout):
 
 
 @pytest.mark.parametrize("family", MODELS)
-@pytest.mark.parametrize("name", METRICS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_fits_and_held_out_rows_equal_those_of_a_precomputed_kernel(family, name, shape):
     for distance, layout in [
@@ -101,7 +108,7 @@ def test_rows_computed_on_demand_in_any_precision(shape, distance):
     assert np.abs(residual[a == 0]).max() < 0.1 + 2e-3
 
 
-@pytest.mark.parametrize("name", METRICS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_saved_pickled_converted_and_exported_models(name, shape, tmp_path):
     (X, y), (new, _) = table(shape, 1e9), table(shape, 1e9, 40, seed=1)

@@ -17,7 +17,7 @@ from rayscreen.deploy.cells import MISSING_WORDS, as_text, fold, numbers_among
 from rayscreen.deploy.columns import PERIODS, UNSEEN, WEEKEND_PHASES, Column, DateColumn, TextColumn
 from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.encoding import Encoding
-from rayscreen.deploy.kernel import Kernel, common_centre, dense, squared_norms
+from rayscreen.deploy.kernel import LARGEST_EXPONENT, Kernel, common_centre, dense, squared_norms
 from rayscreen.deploy.machine import Expansion, Machine
 from rayscreen.deploy.predictor import Predictor
 from rayscreen.errors import RayscreenError
@@ -265,7 +265,7 @@ def _poly(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> str:
     return graph("Pow", base, float(kernel.degree))
 
 
-def _rbf(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> str:
+def _by_dots(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> str:
     centre = common_centre(kernel, vectors)
     if centre is None:
         return _by_differences(graph, kernel, vectors, rows)
@@ -306,7 +306,21 @@ def _dots_and_norms(graph: Graph, vectors: np.ndarray, rows: str) -> tuple[str, 
 
 
 def _decay(graph: Graph, kernel: Kernel, distances: str) -> str:
-    return graph("Exp", graph("Mul", distances, -float(kernel.gamma)))
+    nu = kernel.type.nu
+    if nu is None:
+        return graph("Exp", graph("Mul", distances, -float(kernel.gamma)))
+    # Dot products can round to below 0.
+    exponent = graph("Sqrt", graph("Mul", graph("Abs", distances), 2 * nu * kernel.gamma))
+    exponent = graph("Min", exponent, LARGEST_EXPONENT)
+    decay = graph("Exp", graph("Neg", exponent))
+    return decay if nu == 0.5 else graph("Mul", graph("Add", exponent, 1.0), decay)
 
 
-KERNEL_NODES = {"poly": _poly, "rbf": _rbf, "tanimoto": _tanimoto, "laplacian": _by_differences}
+KERNEL_NODES = {
+    "poly": _poly,
+    "rbf": _by_dots,
+    "tanimoto": _tanimoto,
+    "laplacian": _by_differences,
+    "matern12": _by_differences,
+    "matern32": _by_dots,
+}
