@@ -14,6 +14,7 @@ from rayscreen.system import startup  # noqa: F401  (frees the locks of a forked
 _WORTH_CALLING = 20_000
 _WORTH_LOADING = 30_000_000
 _TILE_ENTRIES = 1 << 16
+_KERNEL_OPERATIONS = 10  # what one kernel value costs, besides its distance
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,20 +56,15 @@ class Expansion:
         return KernelColumns(self.kernel, self.vectors)
 
 
-@dataclass(frozen=True, eq=False)
-class Machine:
-    """A trained model. `rule` says how the expansion's outputs become a prediction.
+class Decider:
+    """Turns an expansion's outputs into predictions, by a `rule`. With no classes, their mean.
 
-    "mean": their mean. "sign": one output for each pair of classes i < j, positive for i.
+    "sign": one output for each pair of classes i < j, positive for i.
     "nearest": two for each pair, the signed distances to the planes of i and of j.
     """
 
-    expansion: Expansion
-    rule: str
-    classes: Array | None = None
-
-    def predict(self, X: Points) -> Array:
-        return self.decide(self.expansion(X))
+    rule: Any
+    classes: Any
 
     def decide(self, outputs: Array) -> Array:
         """Predictions from the expansion's outputs. A tied vote goes to the first class."""
@@ -102,3 +98,22 @@ class Machine:
         identity = np.eye(len(self.classes))
         first, second = np.triu_indices(len(identity), 1)
         return identity[first], identity[second]
+
+
+@dataclass(frozen=True, eq=False)
+class Machine(Decider):
+    """A trained model. A regressor's rule is "mean"."""
+
+    expansion: Expansion
+    rule: str
+    classes: Array | None = None
+
+    @property
+    def operations(self) -> int:
+        """About how much arithmetic one row takes."""
+        vectors = self.expansion.vectors
+        kernel = 0 if vectors is None else vectors.size + _KERNEL_OPERATIONS * vectors.shape[0]
+        return 1 + kernel + self.expansion.weights.size
+
+    def predict(self, X: Points) -> Array:
+        return self.decide(self.expansion(X))

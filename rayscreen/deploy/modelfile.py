@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from rayscreen.deploy.blend import TARGET_FUNCTIONS, Blend, Member, members_of
 from rayscreen.deploy.cells import as_seen, fold
 from rayscreen.deploy.columns import PERIODS, Column, DateColumn, NumberColumn, TextColumn
 from rayscreen.deploy.conventions import Conventions
@@ -23,6 +24,7 @@ from rayscreen.deploy.kernel import KERNELS, Kernel, is_sparse
 from rayscreen.deploy.machine import Expansion, Machine
 from rayscreen.deploy.predictor import Predictor
 from rayscreen.deploy.region import Region
+from rayscreen.deploy.steps import NORMS, Affine, Filter, Linear, Normalise, Split, Step, Warp
 from rayscreen.errors import RayscreenError
 from rayscreen.system.files import write_atomically
 
@@ -35,6 +37,8 @@ MAGIC = b"rayscreen model\n"
 FORMAT = 2
 MAX_FILE_BYTES = 4 * 2**30
 MAX_JSON_BYTES = 64 * 2**20
+# These keep a small file from asking for much time or memory.
+MAX_MEMBERS, MAX_STEPS, MAX_NESTING, MAX_WIDENING = 100, 100, 8, 32
 
 # The magic, the format, the length of the JSON and the length of the file.
 _PREAMBLE = struct.Struct("<16sIIQ")
@@ -44,11 +48,11 @@ _DTYPES = {"float64": np.dtype("<f8"), "int64": np.dtype("<i8")}
 
 def save(predictor: Predictor, path: str | os.PathLike[str]) -> None:
     """Write the model file, replacing any old one only when the new one is complete."""
-    if predictor.machine.expansion.kernel.function is not None:
+    if any(m.machine.expansion.kernel.function for m in members_of(predictor.machine)):
         raise RayscreenError("a callable kernel cannot be saved: a model file holds no code")
-    model, arrays = _describe(predictor), _arrays(predictor)
+    model, arrays = _describe(predictor)
     try:
-        _predictor(model, arrays)  # Never write what `load` would refuse.
+        _predictor(model, dict(arrays))  # Never write what `load` would refuse.
     except _UNSOUND as error:
         raise RayscreenError(f"the model cannot be saved: {error}") from error
     _write(path, model, arrays)
@@ -140,25 +144,26 @@ def _split_arrays(data: np.ndarray, index: Any) -> Arrays:
     return arrays
 
 
-def _describe(predictor: Predictor) -> dict[str, Any]:
-    machine, kernel = predictor.machine, predictor.machine.expansion.kernel
-    return {
-        "columns": [{"kind": c.kind, **asdict(c)} for c in predictor.encoding.columns],
-        "named": predictor.encoding.named,
-        "conventions": asdict(predictor.encoding.conventions),
-        "kernel": {
-            "name": kernel.name,
-            "gamma": float(kernel.gamma),
-            "degree": int(kernel.degree),
-            "coef0": float(kernel.coef0),
-        },
-        "rule": machine.rule,
+def _describe(predictor: Predictor) -> tuple[dict[str, Any], Arrays]:
+    encoding, machine, region = predictor.encoding, predictor.machine, predictor.region
+    arrays = {"fill": encoding.fill, "centre": encoding.centre, "scale": encoding.scale}
+    if predictor.errors is not None:
+        arrays["errors"] = predictor.errors
+    if region is not None:
+        arrays |= {"centres": region.centres, "low": region.low, "high": region.high}
+    model = {
+        "columns": [{"kind": c.kind, **asdict(c)} for c in encoding.columns],
+        "named": encoding.named,
+        "conventions": asdict(encoding.conventions),
         "classes": None if machine.classes is None else _labels(machine.classes),
         "target": predictor.target,
         "spread": predictor.spread,
-        "radius": None if predictor.region is None else predictor.region.radius,
+        "radius": None if region is None else region.radius,
         "metadata": predictor.metadata,
     }
+    if isinstance(machine, Machine):
+        return model | _describe_machine(machine), arrays | _machine_arrays(machine)
+    return model | {"members": [_describe_member(m, arrays) for m in machine.members]}, arrays
 
 
 def _labels(classes: np.ndarray) -> list[Any]:
@@ -166,20 +171,56 @@ def _labels(classes: np.ndarray) -> list[Any]:
     return [label.item() if isinstance(label, scalars) else label for label in classes]
 
 
-def _arrays(predictor: Predictor) -> Arrays:
-    encoding, expansion, region = predictor.encoding, predictor.machine.expansion, predictor.region
-    arrays = {"fill": encoding.fill, "centre": encoding.centre, "scale": encoding.scale}
-    arrays |= {"weights": expansion.weights, "intercepts": expansion.intercepts}
-    if (vectors := expansion.vectors) is not None:
-        if is_sparse(vectors):
-            arrays |= {part: getattr(vectors, part) for part in ("data", "indices", "indptr")}
-        else:
-            arrays["vectors"] = vectors
-    if predictor.errors is not None:
-        arrays["errors"] = predictor.errors
-    if region is not None:
-        arrays |= {"centres": region.centres, "low": region.low, "high": region.high}
-    return arrays
+def _describe_machine(machine: Machine) -> dict[str, Any]:
+    kernel = machine.expansion.kernel
+    numbers = {"gamma": float(kernel.gamma), "coef0": float(kernel.coef0)}
+    entry = {"name": kernel.name, "degree": int(kernel.degree), **numbers}
+    return {"kernel": entry, "rule": machine.rule}
+
+
+def _machine_arrays(machine: Machine) -> Arrays:
+    vectors = machine.expansion.vectors
+    arrays = {"weights": machine.expansion.weights, "intercepts": machine.expansion.intercepts}
+    if is_sparse(vectors):
+        return arrays | {part: getattr(vectors, part) for part in ("data", "indices", "indptr")}
+    return arrays if vectors is None else arrays | {"vectors": vectors}
+
+
+def _describe_member(member: Member, arrays: Arrays) -> dict[str, Any]:
+    return _describe_machine(member.machine) | {
+        "weight": member.weight,
+        "function": member.function,
+        "steps": [_describe_step(step, arrays) for step in member.steps],
+        "arrays": _put(_machine_arrays(member.machine), arrays),
+    }
+
+
+def _describe_step(step: Step, arrays: Arrays) -> dict[str, Any]:
+    entry = {"kind": type(step).__name__.lower()}
+    if isinstance(step, Normalise):
+        return entry | asdict(step)
+    if not isinstance(step, Split):
+        return entry | {"arrays": _put(vars(step), arrays)}
+    parts = [
+        {
+            "arrays": _put({"features": chosen}, arrays),
+            "steps": [_describe_step(each, arrays) for each in steps],
+        }
+        for chosen, steps in step.parts
+    ]
+    return entry | {"parts": parts}
+
+
+def _put(own: Arrays, arrays: Arrays) -> dict[str, str]:
+    """Adds a member's or a step's `own` arrays to the file's, and gives their names there."""
+    names = {role: f"{role} {len(arrays)}" for role in own}
+    arrays |= {names[role]: array for role, array in own.items()}
+    return names
+
+
+def _take(entry: Any, arrays: Arrays) -> Arrays:
+    """The reverse of `_put`. No array serves twice, so the file's size bounds the work."""
+    return {role: arrays.pop(name) for role, name in _typed(entry, "arrays", dict).items()}
 
 
 def _predictor(model: Any, arrays: Arrays) -> Predictor:
@@ -190,7 +231,8 @@ def _predictor(model: Any, arrays: Arrays) -> Predictor:
     if errors is not None:
         _require(len(errors) and (np.diff(errors, prepend=0) >= 0).all(), "errors are not sorted")
     target, metadata = _typed(model, "target", str), _typed(model, "metadata", dict)
-    machine = _machine(model, arrays, encoding.width)
+    classes = None if model["classes"] is None else _classes(_typed(model, "classes", list))
+    machine = (_blend if "members" in model else _machine)(model, arrays, encoding.width, classes)
     return Predictor(encoding, machine, target, spread, errors, region, metadata)
 
 
@@ -228,17 +270,75 @@ def _column(entry: Any) -> Column:
     return NumberColumn(name)
 
 
-def _machine(model: Any, arrays: Arrays, width: int) -> Machine:
+def _blend(model: Any, arrays: Arrays, width: int, classes: np.ndarray | None) -> Blend:
+    members = []
+    for entry in _list(model, "members", MAX_MEMBERS):
+        steps, reached = _steps(entry, arrays, width, MAX_WIDENING * width)
+        machine = _machine(entry, _take(entry, arrays), reached, classes)
+        function = entry["function"]
+        _require(function in tuple(TARGET_FUNCTIONS), "the function of the target is unknown")
+        members.append(Member(machine, steps, function, _number(entry, "weight")))
+    _require(members, "the blend has no members")
+    return Blend(tuple(members))
+
+
+def _steps(
+    entry: Any, arrays: Arrays, width: int, widest: int, depth: int = 0
+) -> tuple[tuple[Step, ...], int]:
+    """The entry's steps, and how many features they make of `width`."""
+    _require(depth <= MAX_NESTING, f"the steps are nested more than {MAX_NESTING} deep")
+    steps = []
+    for each in _list(entry, "steps", MAX_STEPS):
+        step: Step
+        if each["kind"] == "split":
+            parts, joined = [], 0
+            for part in _typed(each, "parts", list):
+                own = _take(part, arrays)
+                chosen = _indices(own, "features", own["features"].size, below=width)
+                _require(0 < len(chosen) <= widest, "a part has no features, or too many")
+                inner, reached = _steps(part, arrays, len(chosen), widest - joined, depth + 1)
+                parts.append((chosen, inner))
+                joined += reached
+            step, width = Split(tuple(parts)), joined
+        else:
+            step, width = _step(each, arrays, width)
+        _require(0 < width <= widest, "a step gives no features, or too many")
+        steps.append(step)
+    return tuple(steps), width
+
+
+def _step(entry: Any, arrays: Arrays, width: int) -> tuple[Step, int]:
+    kind = entry["kind"]
+    if kind == "normalise":
+        _require(entry["norm"] in tuple(NORMS), "a norm is unknown")
+        return Normalise(entry["norm"], _typed(entry, "centred", bool)), width
+    own = _take(entry, arrays)
+    if kind == "affine":
+        return Affine(_array(own, "scale", (width,)), _array(own, "offset", (width,))), width
+    if kind == "linear":
+        matrix = _array(own, "matrix", (width, None))
+        return Linear(matrix), matrix.shape[1]
+    if kind == "filter":
+        coefficients = _array(own, "coefficients", (None,))
+        _require(len(coefficients), "a filter is empty")
+        return Filter(coefficients), width - len(coefficients) + 1
+    _require(kind == "warp", "a step is of an unknown kind")
+    slopes = _array(own, "slopes", (None, width))
+    low, high = (_array(own, name, slopes.shape, finite=False) for name in ("low", "high"))
+    _require(len(slopes) and (low <= high).all(), "a warp's pieces are absent or reversed")
+    return Warp(low, high, slopes, _array(own, "offset", (width,))), width
+
+
+def _machine(model: Any, arrays: Arrays, width: int, classes: np.ndarray | None) -> Machine:
     kernel, rule = _kernel(model["kernel"]), model["rule"]
     weights = _array(arrays, "weights", (width if kernel.name == "linear" else None, None))
     n_vectors, n_outputs = weights.shape
     intercepts = _array(arrays, "intercepts", (n_outputs,))
     expansion = Expansion(kernel, _vectors(kernel, arrays, n_vectors, width), weights, intercepts)
-    if rule == "mean":
-        _require(n_outputs > 0 and model["classes"] is None, "the outputs do not fit the rule")
+    if classes is None:
+        _require(n_outputs > 0 and rule == "mean", "the outputs do not fit the rule")
         return Machine(expansion, rule)
     _require(rule in ("sign", "nearest"), "the rule is unknown")
-    classes = _classes(_typed(model, "classes", list))
     needed = math.comb(len(classes), 2) * (2 if rule == "nearest" else 1)
     _require(0 < n_outputs == needed, "the outputs do not fit the classes")
     return Machine(expansion, rule, classes)
@@ -304,6 +404,11 @@ def _indices(arrays: Arrays, name: str, count: int, below: int) -> np.ndarray:
 
 def _typed(entry: Any, key: str, kind: type) -> Any:
     _require(isinstance(entry[key], kind), f"{key!r} has the wrong type")
+    return entry[key]
+
+
+def _list(entry: Any, key: str, most: int) -> list[Any]:
+    _require(len(_typed(entry, key, list)) <= most, f"it has more than {most} {key}")
     return entry[key]
 
 

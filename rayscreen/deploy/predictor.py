@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rayscreen.deploy.blend import Blend, members_of
 from rayscreen.deploy.encoding import Encoding
 from rayscreen.deploy.machine import Machine
 from rayscreen.deploy.region import Region
@@ -23,7 +24,7 @@ class Predictor:
     """
 
     encoding: Encoding
-    machine: Machine
+    machine: Machine | Blend
     target: str = ""
     spread: float | None = None
     errors: np.ndarray | None = None
@@ -60,7 +61,7 @@ class Predictor:
         """One prediction a row: a number in the target's units, or a class label."""
         encoding = self.encoding
         values = encoding.read(data)
-        if encoding.keeps_sparse(values):
+        if encoding.keeps_sparse(values) and not any(m.steps for m in members_of(self.machine)):
             return self._decide(values.multiply(1 / encoding.scale).tocsr(), 0)
         blocks = encoding.blocks(values)
         parts = [self._decide(encoding.encode(block, start), start) for start, block in blocks]
@@ -108,5 +109,5 @@ class Predictor:
         return self.machine.decide(outputs)
 
     def __repr__(self) -> str:
-        kernel = self.machine.expansion.kernel.name
+        kernel = " + ".join(m.machine.expansion.kernel.name for m in members_of(self.machine))
         return f"<Predictor of {self.target!r} from {len(self.columns)} columns, {kernel} kernel>"

@@ -1,4 +1,4 @@
-"""Learning an `Encoding` from a fold's training rows, as a scikit-learn transformer."""
+"""Learning an `Encoding` from a fold's training rows, and a scale for its target."""
 
 from collections import Counter
 from dataclasses import replace
@@ -11,6 +11,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 
+from rayscreen.deploy.blend import TARGET_FUNCTIONS
 from rayscreen.deploy.cells import as_seen, as_text, cell_error, fold, in_hours, is_rival, loosen
 from rayscreen.deploy.columns import PERIODS, Column, DateColumn, NumberColumn, TextColumn
 from rayscreen.deploy.conventions import Conventions
@@ -71,6 +72,32 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
+
+
+class TargetScaler(TransformerMixin, BaseEstimator):
+    """Standardises a target after its `function`: "plain", "sqrt", "log" or "log1p"."""
+
+    def __init__(self, function: str = "plain") -> None:
+        self.function = function
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        scaler = StandardScaler().fit(self._forward(X))
+        self.mean_, self.scale_ = scaler.mean_, scaler.scale_
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        return (self._forward(X) - self.mean_) / self.scale_
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        return TARGET_FUNCTIONS[self.function].inverse(np.asarray(X) * self.scale_ + self.mean_)
+
+    def _forward(self, target: Any) -> np.ndarray:
+        target = np.asarray(target, np.float64)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            values = TARGET_FUNCTIONS[self.function].forward(target)
+        if len(outside := target[np.isfinite(target) & ~np.isfinite(values)]):
+            raise RayscreenError(f"the target holds {outside[0]:g}, which has no {self.function}")
+        return values
 
 
 def numbered_names(count: int) -> list[str]:

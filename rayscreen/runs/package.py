@@ -10,16 +10,16 @@ from sklearn.compose import TransformedTargetRegressor
 from sklearn.preprocessing import StandardScaler
 
 from rayscreen.deploy import modelfile
+from rayscreen.deploy.blend import Member, blend
 from rayscreen.deploy.columns import NumberColumn
 from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.encoding import Encoding
 from rayscreen.deploy.kernel import dense
-from rayscreen.deploy.machine import Machine
 from rayscreen.deploy.predictor import Predictor
 from rayscreen.deploy.region import Region, nearest_distance
 from rayscreen.errors import RayscreenError
 from rayscreen.models.base import ScreenedEstimator
-from rayscreen.runs.encoder import TableEncoder, numbered_names
+from rayscreen.runs.encoder import TableEncoder, TargetScaler, numbered_names
 from rayscreen.search.pipeline import feature_steps, unwrap
 
 _SUPPORTED = (
@@ -63,12 +63,21 @@ def build_predictor(
     y: Any = None,
     target: str = "",
     residuals: Any = None,
+    predictions: Any = None,
     conventions: Conventions | None = None,
     metadata: dict[str, Any] | None = None,
 ) -> Predictor:
-    """`features` and `y` are the training data; `residuals` are in the target's units."""
-    steps, machine = _unwrap(fitted)
-    encoding = _encoding(steps)
+    """`fitted` is one model, or a list of (model, weight) whose encodings are equal.
+
+    `features` and `y` are the training data. `residuals` are in the target's units, and belong to
+    the out-of-fold `predictions`.
+    """
+    members = []
+    for model, weight in fitted if isinstance(fitted, list) else [(fitted, 1.0)]:
+        steps, member = _unwrap(model)
+        encoding = _encoding(steps)
+        members.append(replace(member, steps=getattr(steps[0], "steps_", ()), weight=float(weight)))
+    machine = blend(members)
     encoding = replace(encoding, conventions=conventions or encoding.conventions)
     is_regression = machine.classes is None
     if residuals is not None and not is_regression:
@@ -91,14 +100,14 @@ def _sorted_errors(residuals: Any) -> np.ndarray | None:
     return errors if len(errors) else None
 
 
-def _unwrap(fitted: Any) -> tuple[list[Any], Machine]:
+def _unwrap(fitted: Any) -> tuple[list[Any], Member]:
     """The steps that the features pass, the estimator last, and its machine in target units."""
     wrappers, final = unwrap(fitted, subclasses=True)
     on_target = [each for each in wrappers if isinstance(each, TransformedTargetRegressor)]
     for wrapper in on_target:
         _fitted(wrapper, "regressor_")
     if isinstance(final, ScreenedEstimator):
-        steps, machine = [final], _fitted(final, "machine_")
+        steps, machine = [final], Member(_fitted(final, "machine_"))
     elif not hasattr(final, "refit"):
         raise _unsupported(final)
     elif final.refit:
@@ -110,21 +119,27 @@ def _unwrap(fitted: Any) -> tuple[list[Any], Machine]:
     return feature_steps(fitted, subclasses=True) + steps, machine
 
 
-def _in_target_units(machine: Machine, wrapper: TransformedTargetRegressor) -> Machine:
+def _in_target_units(member: Member, wrapper: TransformedTargetRegressor) -> Member:
     if wrapper.transformer is None and wrapper.func is None:
-        return machine
-    if type(wrapper.transformer_) is not StandardScaler or machine.classes is not None:
-        raise _unsupported(wrapper.transformer_)
-    centre, scale = _centre_and_scale(wrapper.transformer_)
-    expansion = machine.expansion
+        return member
+    scaler, expansion = wrapper.transformer_, member.machine.expansion
+    if member.machine.classes is not None or member.function != "plain":
+        raise _unsupported(scaler)
+    if type(scaler) is TargetScaler:
+        centre, scale, function = scaler.mean_, scaler.scale_, scaler.function
+    elif type(scaler) is StandardScaler:
+        (centre, scale), function = _centre_and_scale(scaler), "plain"
+    else:
+        raise _unsupported(scaler)
     weights, intercepts = expansion.weights * scale, expansion.intercepts * scale + centre
-    return replace(machine, expansion=replace(expansion, weights=weights, intercepts=intercepts))
+    expansion = replace(expansion, weights=weights, intercepts=intercepts)
+    return Member(replace(member.machine, expansion=expansion), function=function)
 
 
 def _encoding(steps: list[Any]) -> Encoding:
     first, transformers = steps[0], steps[:-1]
     for step in transformers:
-        if type(step) not in (StandardScaler, TableEncoder):
+        if type(step) is not StandardScaler and not isinstance(step, TableEncoder):
             raise _unsupported(step)
     if len(transformers) > 1:
         chain = " then ".join(type(step).__name__ for step in transformers)

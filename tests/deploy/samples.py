@@ -6,6 +6,7 @@ import pandas as pd
 from rayscreen.deploy.kernel import Kernel
 from rayscreen.deploy.machine import Expansion, Machine
 from rayscreen.deploy.predictor import Predictor
+from rayscreen.deploy.steps import Affine, Filter, Linear, Normalise, Split, Warp, apply_steps
 from rayscreen.runs.encoder import TableEncoder
 from rayscreen.runs.package import fit_region
 
@@ -27,6 +28,39 @@ def shop_table(n_rows=200, seed=0):
     for row, name in enumerate(frame.columns):
         frame.loc[row, name] = None
     return frame, y.rename("price")
+
+
+def every_step(width):
+    random = np.random.default_rng(2)
+    low, high = (np.repeat([[a], [b]], width, axis=1) for a, b in [(-np.inf, 0.2), (0.2, np.inf)])
+    parts = [
+        (np.array([2, 0, 3]), (Normalise("l1"),)),
+        (np.arange(width), (Normalise("l2", centred=True), Filter(np.array([1.0, 0, -0.5])))),
+        (np.array([1, 3]), (Normalise("max"),)),
+        (np.array([0]), ()),
+    ]
+    return (
+        Warp(low, high, random.random((2, width)), random.random(width)),
+        Affine(random.random(width), random.random(width)),
+        Split(tuple(parts)),
+        Linear(random.normal(size=(width + 4, 5))),
+    )
+
+
+class Stepped(TableEncoder):
+    """An encoder with steps of its own, as the command's has."""
+
+    def __init__(self, stepped=True):
+        super().__init__()
+        self.stepped = stepped
+
+    def fit(self, X, y=None):
+        super().fit(X)
+        self.steps_ = every_step(self.encoding_.width) if self.stepped else ()
+        return self
+
+    def transform(self, X):
+        return apply_steps(self.steps_, super().transform(X))
 
 
 def random_predictor(frame, kernel="rbf", rule="mean", classes=None, n_vectors=20):
