@@ -81,6 +81,15 @@ PARAMETERS = {
     "random_state": Parameter(object, Rule("anything", lambda v: True)),
 }
 
+# The keys of a space by which the command prepares a table for the estimator.
+PREPARATION = {
+    "scales": Parameter(object, one_of("equal", "learnt", "rotated")),
+    "snv": Parameter(object, FLAG),
+    "derivative": Parameter(int, Rule("0, 1 or 2", lambda v: type(v) is int and 0 <= v <= 2)),
+    "target": Parameter(object, one_of("plain", "sqrt", "log")),
+    "sample": Parameter(int, whole(100)),
+}
+
 REAL_PARAMETERS = frozenset(name for name, row in PARAMETERS.items() if row.type is float)
 WEIGHTS = {name: row.weight for name, row in PARAMETERS.items() if row.weight}
 # The kernels that use each kernel parameter, the simplest first.
@@ -93,6 +102,6 @@ USED_BY = {
 
 
 def check_parameter(name: str, value: Any) -> None:
-    row = PARAMETERS.get(name)
+    row = PARAMETERS.get(name) or PREPARATION.get(name)
     if row is not None and not row.rule.accepts(value):
         raise RayscreenError(f"{name} must be {row.rule.wanted}, not {value!r}")

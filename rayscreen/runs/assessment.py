@@ -13,7 +13,7 @@ from rayscreen.runs.encoder import TableEncoder
 from rayscreen.runs.job import Job
 from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.package import build_predictor
-from rayscreen.runs.splits import MIN_ROWS_FOR_A_SCORE, Rows, Split
+from rayscreen.runs.splits import MIN_ROWS_FOR_A_SCORE, Rows, Split, Stage
 from rayscreen.search.evaluation import refit
 from rayscreen.search.records import Params
 
@@ -48,7 +48,7 @@ def train(job: Job, params: Params, split: Split) -> Trained:
 
 
 def fit(job: Job, params: Params, rows: Rows) -> Any:
-    return refit(job.objective(job.plan.main), params, *job.rows(rows))
+    return refit(job.objective(Stage(rows, rows[:0], [(rows, rows)], pooled=False)), params)
 
 
 def assess(job: Job, winners: list[Trained]) -> Assessment:

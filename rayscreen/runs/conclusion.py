@@ -5,7 +5,7 @@ import io
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -89,8 +89,11 @@ def _investigate(
         found.assessment = assess(job, tested)
     if not has_time_for(2 + len(main.one_round)):
         return
-    positions, values = out_of_fold(job.objective(main, main.one_round), params)
-    found.out_of_fold = Predictions(main.tuning[positions], values)
+    (folds,) = out_of_fold(job.objective(main, main.one_round), [params])
+    machine = unwrap(found.fitted)[1].machine_
+    values = [replace(machine, rule="sign", classes=own).decide(each) for own, each in folds]
+    rows = np.concatenate([scored for _, scored in main.one_round])
+    found.out_of_fold = Predictions(rows, np.concatenate(values))
     probed = tested[-1] if tested else train(job, params, main.folds[-1])
     found.importance = tuple(permutation_importance(job, probed))
 

@@ -73,7 +73,9 @@ class Job:
             scoring=self.metric.scorer,
             sample_weight=weights,
             pooled=stage.pooled,
-            implied=Scaling("encode__scale" if self.classification else "regressor__encode__scale"),
+            translate=Scaling(
+                "encode__scale" if self.classification else "regressor__encode__scale"
+            ),
         )
 
     def score(self, predictions: Predictions, metric: ScoringMetric | None = None) -> float | None:
@@ -93,7 +95,7 @@ class Scaling:
     parameter: str
 
     def __call__(self, params: Params) -> Params:
-        return {} if needs_scaling(params.get("kernel")) else {self.parameter: False}
+        return params | ({} if needs_scaling(params.get("kernel")) else {self.parameter: False})
 
 
 def make_jobs(options: TuneOptions) -> list[Job]:

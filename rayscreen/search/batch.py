@@ -8,8 +8,8 @@ import math
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import psutil
 from sklearn import config_context
 
@@ -267,26 +267,28 @@ class BatchRun:
         return BatchReport(self.batch.number, results, nbytes, next(filter(None, errors), None))
 
 
-def out_of_fold(
-    objective: Objective, params: Params, workers: int | None = None
-) -> tuple[Array, Array]:
-    """The test rows of all folds, fold after fold, and a candidate's predictions for them."""
-    candidate, cores = objective.resolver.resolve(params), workers or available_cores()
-    workers = min(cores, len(objective.data.folds))
+def out_of_fold(objective: Objective, chosen: list[Params]) -> list[list[tuple[Any, Array]]]:
+    """For each candidate and fold, its classes and its margins or predictions for the test rows."""
+    candidates = [objective.resolver.resolve(params) for params in chosen]
+    folds, cores = range(len(objective.data.folds)), available_cores()
+    workers = min(cores, len(candidates) * len(folds))
     runner, cancel = TrialRunner(objective, budget=workspace_bytes(workers)), threading.Event()
 
-    def predict(index: int) -> Array:
+    def predict(candidate: Candidate, index: int) -> tuple[Any, Array]:
         context = TrainContext(
             threads=cores // workers, workspace=runner.workspace(), cancel=cancel
         )
         with config_context(**objective.config):
             fold = Fold(objective, candidate, index)
             fit = candidate.model.train(fold.data, context)
-            return fold.preprocessing.restore(held_out(fit))
+            assert fit.held_out is not None
+            if fold.classifier:
+                return fit.machine.classes, fit.machine.margins(fit.held_out)
+            return None, fold.preprocessing.restore(held_out(fit))[:, None]
 
     with worker_pool(workers) as pool:
         try:
-            predictions = list(pool.map(predict, range(len(objective.data.folds))))
+            jobs = [[pool.submit(predict, each, index) for index in folds] for each in candidates]
+            return [[job.result() for job in own] for own in jobs]
         finally:
             cancel.set()
-    return objective.data.tested, np.concatenate(predictions)

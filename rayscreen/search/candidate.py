@@ -13,7 +13,7 @@ from sklearn.base import clone, is_classifier
 from rayscreen.errors import RayscreenError
 from rayscreen.models.registry import MODELS, from_sklearn
 from rayscreen.search.pipeline import inner, own_names, parameter_prefix, unwrap, with_final
-from rayscreen.search.records import Params
+from rayscreen.search.records import SAMPLE, Params
 from rayscreen.search.store import Place, place_of
 
 
@@ -26,6 +26,7 @@ class Candidate:
     model: Any  # the final estimator as one of ours, unfitted
     structure: Params  # the parameters that change anything around it
     preprocessing: int  # equal for candidates that can share prepared folds
+    sample: int | None = None  # the most rows of a fold to fit on
     losses: int = 0  # of workers that were running it
 
     # Set each time that it is put into a batch.
@@ -87,11 +88,11 @@ class _Structure:
 class Resolver:
     """Makes candidates, calling scikit-learn's slow `clone` and `get_params` once a structure.
 
-    `implied` derives further parameters from a candidate's own.
+    `translate` turns a candidate's parameters into the estimator's.
     """
 
-    def __init__(self, estimator: Any, implied: Callable[[Params], Params] | None = None) -> None:
-        self._implied = implied
+    def __init__(self, estimator: Any, translate: Callable[[Params], Params] | None = None) -> None:
+        self._translate = translate
         self._estimator = estimator
         self._prefix = parameter_prefix(estimator)
         self._own_names = own_names(estimator)
@@ -100,11 +101,12 @@ class Resolver:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Its keys hold ids, which mean nothing elsewhere.
-        return Resolver, (self._estimator, self._implied)
+        return Resolver, (self._estimator, self._translate)
 
     def resolve(self, given: Params, number: int = 0) -> Candidate:
         """Unknown names raise here. Bad values are left for the trial, which then fails."""
-        params = {**({} if self._implied is None else self._implied(given)), **given}
+        params = dict(given) if self._translate is None else self._translate(given)
+        sample = None if self._translate is None else params.pop(SAMPLE, None)
         name = params.pop("model") if isinstance(params.get("model"), str) else None
         # An object must be in place before its own parameters are set, as in `kernel__nu`.
         around = {
@@ -118,8 +120,8 @@ class Resolver:
             family = structure.families[name] = _make_family(structure.final, name)
         own = {key.removeprefix(structure.prefix): params[key] for key in params.keys() - around}
         model = _configure(family, own)
-        preprocessing = self._preprocessing(structure, family, model)
-        return Candidate(number, given, model, structure.params, preprocessing)
+        preprocessing = self._preprocessing(structure, family, model, sample)
+        return Candidate(number, given, model, structure.params, preprocessing, sample)
 
     def assemble(self, candidate: Candidate) -> Any:
         """A candidate's whole estimator, new and unfitted."""
@@ -149,14 +151,16 @@ class Resolver:
             self._structures[key] = _Structure(params, prefix, final, {})
         return self._structures[key]
 
-    def _preprocessing(self, structure: _Structure, family: _Family, model: Any) -> int:
+    def _preprocessing(
+        self, structure: _Structure, family: _Family, model: Any, sample: int | None
+    ) -> int:
         final_step = structure.prefix.removesuffix("__")
         before = {
             key: value
             for key, value in structure.params.items()
             if key != final_step and not key.startswith(structure.prefix)
         }
-        key = (_identity(before), family.classifier, model.kernel == "precomputed")
+        key = (_identity(before), family.classifier, model.kernel == "precomputed", sample)
         return self._preprocessings.setdefault(key, len(self._preprocessings))
 
 

@@ -37,7 +37,8 @@ class Fold:
 
     def __init__(self, objective: Objective, candidate: Candidate, index: int) -> None:
         data = self._all = objective.data
-        self._train, test = data.folds[index]
+        train, test = data.folds[index]
+        self._train = data.sample(train, candidate.sample)
         estimator = objective.resolver.assemble(candidate)
         self.classifier = is_classifier(candidate.model)
         self._pairwise = get_tags(estimator).input_tags.pairwise
@@ -238,18 +239,9 @@ def _pooled_scores(
     )
 
 
-def refit(
-    objective: Objective,
-    params: Params,
-    X: Any = None,
-    y: Any = None,
-    sample_weight: Any = None,
-    workers: int | None = None,
-) -> Any:
-    """A candidate fitted on the given rows, or on all of the objective's own."""
-    fit_params = {} if sample_weight is None else {"sample_weight": sample_weight}
-    if X is None:
-        X, y, fit_params = objective.data.X, objective.data.y, objective.data.fit_params
+def refit(objective: Objective, params: Params, workers: int | None = None) -> Any:
+    """A candidate fitted on all the objective's rows."""
+    X, y, fit_params = objective.data.X, objective.data.y, objective.data.fit_params
     candidate = objective.resolver.resolve(params)
     model = candidate.model
     model.check_params()

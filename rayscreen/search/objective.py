@@ -47,6 +47,14 @@ class SplitData:
         """The test rows of all folds, fold after fold."""
         return np.concatenate([test for _, test in self.folds])
 
+    def sample(self, rows: Array, count: int | None) -> Array:
+        """At most `count` of the rows, the same each time, evenly spread over the target."""
+        if count is None or count >= len(rows):
+            return rows
+        rows = np.random.default_rng(0).permutation(rows)
+        rows = rows[np.argsort(self.truth[rows], kind="stable")]
+        return np.sort(rows[np.linspace(0, len(rows) - 1, count).round().astype(np.intp)])
+
     def cut(self, params: Params, rows: Array) -> Params:
         """Cut those arguments that have an entry for each row."""
         return {
@@ -67,8 +75,8 @@ class Objective:
     """Picklable, so that it reaches each worker once.
 
     `sample_weight` weighs both fitting and scoring. `pooled` takes one score on all folds'
-    predictions together, which leave-one-out needs. `implied` derives further parameters from a
-    candidate's own. `primary` names the scorer that steers, if there are several.
+    predictions together, which leave-one-out needs. `translate` turns a candidate's parameters
+    into the estimator's. `primary` names the scorer that steers, if there are several.
     """
 
     def __init__(
@@ -81,7 +89,7 @@ class Objective:
         sample_weight: Any = None,
         *,
         pooled: bool = False,
-        implied: Callable[[Params], Params] | None = None,
+        translate: Callable[[Params], Params] | None = None,
         primary: str | None = None,
         fit_params: Params | None = None,
         score_params: Params | None = None,
@@ -95,7 +103,7 @@ class Objective:
         self.estimator = estimator
         self.data = SplitData(X, y, folds, fit_params, score_params)
         self.scoring = Scoring(estimator, scoring, primary, set(score_params))
-        self.resolver = Resolver(estimator, implied)
+        self.resolver = Resolver(estimator, translate)
         self.pooled = pooled
         self.train_scores = train_scores
         self.raise_errors = raise_errors

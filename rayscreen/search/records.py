@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rayscreen.qp.problem import Start
 
 Params = dict[str, Any]
+SAMPLE = "sample"  # the parameter that fits a candidate on only so many of a fold's rows
 Status = Literal["ok", "failed", "timed_out", "unconverged", "pruned"]
 StopReason = Literal["finished", "time_budget", "interrupt", "error"]
 # By trial number and then by fold; a fold without a solution holds ().

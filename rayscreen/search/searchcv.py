@@ -184,7 +184,13 @@ class SearchCV(GridSearchCV):
             return make_space(spec, n_features=1)
         final = from_sklearn(unwrap(self.estimator)[1])
         own = next(name for name, model in MODELS.items() if isinstance(final, model))
-        named = () if spec is None else make_space(spec, n_features=1).models
+        written = make_space(spec, n_features=1)
+        if written.prepares:
+            raise RayscreenError(
+                f"the space {spec} prepares a table, which only the command does: in Python, put "
+                "LearntScaler, SpectraTransformer or TransformedTargetRegressor in the estimator"
+            )
+        named = written.models
         # A file that compares families keeps them all; any other is for the estimator's.
         models = None if len(named) > 1 else [own]
         return make_space(spec, n_features=n_model_features(objective), models=models)

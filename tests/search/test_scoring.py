@@ -12,7 +12,7 @@ from rayscreen.search.evaluation import refit
 from rayscreen.search.objective import Objective
 from rayscreen.search.scoring import CLASSIFICATION, REGRESSION, Answers
 from rayscreen.system.files import safe_cell
-from tests.search.problems import classification, objective, regression, search
+from tests.search.problems import classification, objective, search
 
 
 @pytest.mark.parametrize("name", [*REGRESSION, *CLASSIFICATION])
@@ -48,20 +48,22 @@ def test_decision_values_can_be_pooled():
 
 def test_out_of_fold_predictions_follow_repeated_folds():
     problem = objective(cv=RepeatedKFold(n_splits=2, n_repeats=2, random_state=0))
-    rows, predicted = out_of_fold(problem, {"C": 3.0})
+    (folds,) = out_of_fold(problem, [{"C": 3.0}])
+    predicted = np.concatenate([values[:, 0] for _, values in folds])
     X, y, reference = problem.data.X, problem.data.y, make_pipeline(StandardScaler(), svm.SVR(C=3))
     expected = [
         reference.fit(X[train], y[train]).predict(X[test]) for train, test in problem.data.folds
     ]
-    np.testing.assert_array_equal(rows, np.concatenate([test for _, test in problem.data.folds]))
     np.testing.assert_allclose(predicted, np.concatenate(expected), atol=5e-3)
 
 
-def test_a_refit_takes_implied_parameters_and_other_rows():
-    problem = objective(implied=lambda params: {"standardscaler__with_std": params["C"] < 2})
-    X, y = regression(40, seed=1)
+def test_a_refit_takes_translated_parameters():
+    problem = objective(
+        translate=lambda params: params | {"standardscaler__with_std": params["C"] < 2}
+    )
+    X, y = problem.data.X, problem.data.y
     reference = make_pipeline(StandardScaler(with_std=False), svm.SVR(C=3)).fit(X, y)
-    fitted = refit(problem, {"C": 3.0}, X, y)
+    fitted = refit(problem, {"C": 3.0})
     np.testing.assert_allclose(fitted.predict(X), reference.predict(X), atol=5e-3)
 
 

@@ -7,6 +7,7 @@ from rayscreen.errors import RayscreenError
 from rayscreen.search.samplers.ga import GeneticSampler
 from rayscreen.search.samplers.grid import GridSampler
 from rayscreen.search.samplers.optuna import OptunaSampler
+from rayscreen.search.samplers.portfolio import Portfolio
 from rayscreen.search.samplers.pso import SwarmSampler
 from rayscreen.search.samplers.random import RandomSampler
 from rayscreen.search.samplers.sampler import DEFAULT_TRIALS, Sampler
@@ -40,4 +41,6 @@ def make_sampler(
     if not isinstance(sampler, str) or sampler not in SAMPLERS:
         choices = unknown("sampler", sampler, ["auto", *SAMPLERS])
         raise RayscreenError(f"{choices}, or pass an instance of an Optuna sampler")
+    if Portfolio.suits(space, SAMPLERS[sampler]):
+        return Portfolio(space, n_trials, seed, SAMPLERS[sampler])
     return SAMPLERS[sampler](space, n_trials, seed)

@@ -1,8 +1,4 @@
-"""What PSO and GA share: one population for each branch, moving in that branch's unit cube.
-
-Branches have different parameters and different optima, so they do not share a population.
-Each gets its starting points; after that the leading branch gets most of the trials.
-"""
+"""What PSO and GA share: a population that moves in the unit cube of one branch."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,7 +15,6 @@ Position = list[float]
 
 # Tries at a new candidate near the good ones, before taking a random one.
 ATTEMPTS = 8
-LEADER_SHARE = 0.5
 
 
 class Population(ABC):
@@ -49,46 +44,29 @@ class PopulationSampler(Sampler):
 
     def __init__(self, space: Space, n_trials: int | None, seed: int | None) -> None:
         super().__init__(space, n_trials, seed)
-        budget = self.total // len(space.branches)
-        self._populations = [
-            self.population([each.ordered for each in branch.free.values()], budget, self.rng)
-            for branch in space.branches
-        ]
-        self._best = [-math.inf] * len(space.branches)
-        self._pending: dict[str, tuple[int, Position, Hashable]] = {}
+        (self._branch,) = space.branches  # a Portfolio shares the trials among several
+        ordered = [each.ordered for each in self._branch.free.values()]
+        self._population = self.population(ordered, self.total, self.rng)
+        self._pending: dict[str, tuple[Position, Hashable]] = {}
         self._fallback = random_candidates(space, self.rng)
 
     def propose(self) -> Params | None:
         for _ in range(ATTEMPTS):
-            index = self._next_branch()
-            population = self._populations[index]
-            starts = population.starts
-            position, tag = (starts.pop(), None) if starts else population.move()
-            params = self.space.branches[index].at(position)
+            starts = self._population.starts
+            position, tag = (starts.pop(), None) if starts else self._population.move()
+            params = self._branch.at(position)
             if self.is_new(params):
-                self._pending[self.space.key(params)] = index, position, tag
+                self._pending[self.space.key(params)] = position, tag
                 return params
         return next(filter(self.is_new, self._fallback), None)
 
     def learn(self, params: Params, score: float) -> None:
         if pending := self._pending.pop(self.space.key(params), None):
-            index, position, tag = pending
-        elif found := self.space.locate(params):
-            (index, position), tag = found, None
+            self._population.report(pending[0], score, pending[1])
+        elif (position := self._branch.position(params)) is not None:
             # A replayed trial has done the job of a starting point.
-            del self._populations[index].starts[-1:]
-        else:
-            return
-        self._best[index] = max(self._best[index], score)
-        self._populations[index].report(position, score, tag)
-
-    def _next_branch(self) -> int:
-        waiting = [len(population.starts) for population in self._populations]
-        if any(waiting):
-            return waiting.index(max(waiting))
-        if self.rng.random() < LEADER_SHARE:
-            return self._best.index(max(self._best))
-        return self.rng.randrange(len(self._populations))
+            del self._population.starts[-1:]
+            self._population.report(position, score, None)
 
 
 def inside(unit: float) -> float:

@@ -16,7 +16,7 @@ MAX_TRIALS = 1_000_000
 class Sampler(ABC):
     """`ask` never waits for results, and `tell` takes them in any order."""
 
-    name: ClassVar[str]
+    name: str
     # Whether scores influence later candidates. If not, the caller may draw far ahead.
     adaptive: ClassVar[bool] = False
 

@@ -140,6 +140,7 @@ class Range:
     high: float
     log: bool = False
     integer: bool = False
+    widen: bool = False  # a search may go past an end that wins
     ordered = True
 
     def __post_init__(self) -> None:
@@ -150,6 +151,8 @@ class Range:
             raise RayscreenError(f"low ({self.low:g}) must be below high ({self.high:g})")
         if self.log and self.low <= 0:
             raise RayscreenError(f"a log range needs low above 0, not {self.low:g}")
+        if self.widen and (self.integer or not self.log):
+            raise RayscreenError("only a log range of real numbers can widen")
         if self.integer and any(end != int(end) or abs(end) > LARGEST_INTEGER for end in ends):
             raise RayscreenError(f"low and high must be whole numbers up to 2^53, not {ends}")
 

@@ -1,13 +1,15 @@
-"""Fit the branches of a YAML file to the estimators: one branch for each family and kernel."""
+"""Fit the branches of a YAML file to the estimators: a branch for each kind of model."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import Any
 
 from sklearn.base import is_classifier
 
 from rayscreen.errors import RayscreenError
-from rayscreen.models.parameters import USED_BY, check_parameter
+from rayscreen.models.parameters import PREPARATION, USED_BY, check_parameter
 from rayscreen.models.registry import MODELS
 from rayscreen.search.space.dimensions import Choices, Range, is_number, tidy
 from rayscreen.search.space.reader import Entry, LineError, unknown
@@ -43,7 +45,7 @@ def named_space(written: Sequence[Written], models: Sequence[str], n_features: i
                 dimensions = {name: _scaled(name, each, n_features) for name, each in kept.items()}
                 if len(chosen) > 1 or (own and not models):
                     dimensions["model"] = Choices([model])
-                branches.extend(_by_kernel(dimensions))
+                branches.extend(_by_kind(dimensions))
         _check_kernel_parameters(entries)
     if missing := [model for model in chosen if model not in covered]:
         offered = ", ".join(dict.fromkeys(model for own in named for model in own))
@@ -57,7 +59,9 @@ def mixes_tasks(models: Sequence[str]) -> bool:
 
 @cache
 def _parameters(model: str) -> tuple[str, ...]:
-    return tuple(MODELS[model]().get_params())
+    estimator = MODELS[model]()
+    keys = (key for key in PREPARATION if key != "target" or not is_classifier(estimator))
+    return (*estimator.get_params(), *keys)
 
 
 def _models_named(entries: Written) -> tuple[str, ...]:
@@ -112,15 +116,17 @@ def _scaled(name: str, entry: Entry, n_features: int) -> Choices | Range:
         return tidy(value / n_features) if is_number(value) else value
 
     if isinstance(dimension, Range):
-        return Range(scale(dimension.low), scale(dimension.high), dimension.log)
+        return replace(dimension, low=scale(dimension.low), high=scale(dimension.high))
     return Choices([scale(value) for value in dimension.values])
 
 
-def _by_kernel(dimensions: dict[str, Choices | Range]) -> Iterator[Branch]:
-    if "kernel" not in dimensions:
-        yield Branch(dimensions)
-        return
-    for kernel in dimensions["kernel"].levels():
-        unused = {name for name, users in USED_BY.items() if kernel not in users}
+def _by_kind(dimensions: dict[str, Choices | Range]) -> Iterator[Branch]:
+    """A branch for each kernel and preparation, without the parameters that its kernel ignores."""
+    names = [name for name in (*reversed(PREPARATION), "kernel") if name in dimensions]
+    for values in product(*(dimensions[name].levels() for name in names)):
+        kind = dict(zip(names, values, strict=True))
+        unused = {
+            name for name, users in USED_BY.items() if kind.get("kernel") not in (*users, None)
+        }
         used = {name: each for name, each in dimensions.items() if name not in unused}
-        yield Branch(used | {"kernel": Choices([kernel])})
+        yield Branch(used | {name: Choices([value]) for name, value in kind.items()})

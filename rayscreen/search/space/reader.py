@@ -23,7 +23,7 @@ MAX_BYTES = 64_000
 MAX_BRANCHES = 100
 MAX_PARAMETERS = 50
 MAX_VALUES = 1000
-RANGE_KEYS = ("low", "high", "log", "points")
+RANGE_KEYS = ("low", "high", "log", "points", "widen")
 WORDS = {"true": True, "yes": True, "false": False, "no": False}
 WORDS_FOR_NONE = ("null", "none", "~")
 
@@ -164,10 +164,11 @@ def _range(name: str, nodes: dict[str, yaml.Node]) -> Choices | Range:
     fields = {key: _scalar(node) for key, node in nodes.items()}
     if "low" not in fields or "high" not in fields:
         raise RayscreenError("a range needs both ends, as in {low: 0.1, high: 100, log: true}")
-    log = fields.get("log", False)
-    if not isinstance(log, bool):
-        raise RayscreenError(f"log must be true or false, not {reprlib.repr(log)}")
-    whole = Range(fields["low"], fields["high"], log, integer=name not in REAL_PARAMETERS)
+    flags = {key: fields.get(key, False) for key in ("log", "widen")}
+    for key, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise RayscreenError(f"{key} must be true or false, not {reprlib.repr(flag)}")
+    whole = Range(fields["low"], fields["high"], integer=name not in REAL_PARAMETERS, **flags)
     if "points" not in fields:
         return whole
     if type(fields["points"]) is not int or not 2 <= fields["points"] <= MAX_VALUES:

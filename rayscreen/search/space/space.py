@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rayscreen.models.parameters import REAL_PARAMETERS
+from rayscreen.models.parameters import PREPARATION, REAL_PARAMETERS
 from rayscreen.search.records import Params
 from rayscreen.search.space.dimensions import (
     Choices,
@@ -109,6 +109,11 @@ class Space:
     def names(self) -> tuple[str, ...]:
         """Every parameter that some branch sets, sorted."""
         return tuple(sorted({name for name, _ in self._dimensions()}))
+
+    @property
+    def prepares(self) -> bool:
+        """Whether it has keys for the command's preparation of a table."""
+        return self.named and not PREPARATION.keys().isdisjoint(self.names)
 
     @property
     def is_grid(self) -> bool:
