@@ -1,14 +1,17 @@
-"""The model families by name, and their counterparts in scikit-learn."""
+"""The model families by name, and when they can stand in for those of scikit-learn."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import sklearn.svm
 
+from rayscreen.deploy.kernel import dense
 from rayscreen.errors import RayscreenError
 from rayscreen.models.base import ScreenedEstimator
 from rayscreen.models.svc import SVC
 from rayscreen.models.svr import SVR
+from rayscreen.models.training import TrainingSet
 from rayscreen.models.twin import TSVR, TWSVR
 from rayscreen.models.twsvm import TWSVM
 
@@ -20,6 +23,9 @@ MODELS: dict[str, type[ScreenedEstimator]] = {
     "twsvm": TWSVM,
 }
 _COUNTERPARTS = {sklearn.svm.SVR: SVR, sklearn.svm.SVC: SVC}
+# A kernel of the user's is judged on this many rows, as all of them would cost more than a search.
+_JUDGED_ROWS = 300
+_ROUNDING = 1e-7  # of the trace: what float32 entries can take from an eigenvalue
 
 
 def from_sklearn(estimator: Any) -> ScreenedEstimator:
@@ -47,3 +53,68 @@ def from_sklearn(estimator: Any) -> ScreenedEstimator:
     # It counts LIBSVM's iterations, which say nothing of how many steps our solver needs.
     converted.max_iter = -1
     return converted
+
+
+def counterpart(estimator: Any) -> ScreenedEstimator | None:
+    """As `from_sklearn`, but None for what that refuses."""
+    with suppress(RayscreenError):
+        return from_sklearn(estimator)
+    return None
+
+
+def is_convex(model: Any) -> bool | None:
+    """Whether the kernel is positive semidefinite; None if only the data can tell.
+
+    With any other, the solution depends on the solver's path, so only LIBSVM gives LIBSVM's.
+    """
+    if callable(model.kernel) or model.kernel == "precomputed":
+        return None
+    return model.kernel != "poly" or bool(model.coef0 >= 0)
+
+
+def is_convex_on(model: Any, data: TrainingSet) -> bool:
+    """What `is_convex` leaves open. A kernel function may raise, if it wants other input."""
+    rows = slice(None, None, 1 + (len(data.y) - 1) // _JUDGED_ROWS)
+    points = data.X[rows]
+    block = dense(model.kernel(points, points) if callable(model.kernel) else points[:, rows])
+    slack = _ROUNDING * np.trace(block)
+    try:
+        np.linalg.cholesky(block + slack * np.eye(len(block)))
+    except np.linalg.LinAlgError:
+        return False
+    return bool(np.abs(block - block.T).max() <= slack)
+
+
+def with_counterparts(estimator: Any, weighted: bool) -> Any:
+    """Put ours in the place of each SVR or SVC inside `estimator` that it would equal."""
+    from sklearn.ensemble import BaseEnsemble
+
+    parts, replaced = estimator.get_params(deep=True), {}
+    for name, part in parts.items():
+        if type(part) not in _COUNTERPARTS or hasattr(part, "support_"):  # fitted, so frozen
+            continue
+        owners = [estimator, *(parts[key] for key in parts if name.startswith(key + "__"))]
+        # A search may go on to set anything, and an ensemble passes weights of its own.
+        if any(
+            hasattr(owner, "param_grid") or hasattr(owner, "param_distributions")
+            for owner in owners
+        ):
+            continue
+        has_weights = weighted or any(isinstance(owner, BaseEnsemble) for owner in owners)
+        ours = counterpart(part)
+        if ours is not None and is_convex(ours) and not (has_weights and _scales_gamma(ours)):
+            replaced[name] = with_requests(ours, part)
+    return estimator.set_params(**replaced) if replaced else estimator
+
+
+def _scales_gamma(model: ScreenedEstimator) -> bool:
+    """Ours then counts whole-number weights as repeated rows, and scikit-learn's does not."""
+    return model.gamma == "scale" and model.kernel != "linear"
+
+
+def with_requests(ours: Any, given: Any) -> Any:
+    """Make a converted estimator ask for the metadata that the user's does."""
+    if ours is not given and sklearn.get_config()["enable_metadata_routing"]:
+        requests = given.get_metadata_routing()
+        ours.set_fit_request(**requests.fit.requests).set_score_request(**requests.score.requests)
+    return ours

@@ -17,7 +17,15 @@ from rayscreen.models.training import Fit, TrainContext, Workspace
 from rayscreen.qp.gram import DEFAULT_BUDGET
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search.candidate import Candidate
-from rayscreen.search.evaluation import Fold, FoldCache, FoldResult, held_out, score_fit, sum_up
+from rayscreen.search.evaluation import (
+    Fold,
+    FoldCache,
+    FoldResult,
+    fit_and_score,
+    held_out,
+    score_fit,
+    sum_up,
+)
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import BatchReport, Params, Solutions
 from rayscreen.system import clock
@@ -221,6 +229,8 @@ class BatchRun:
         if candidate.fault is not None:
             return FoldResult("failed", exception=candidate.fault)
         fold = self._runner.folds.get(candidate, sweep.index)
+        if fold is None:
+            return fit_and_score(self._objective, candidate, sweep.index)
         # Shared preprocessing is not held against the candidate that happens to come first.
         prepared = clock.now()
         time_left = self.batch.trial_time_limit - trial.spent

@@ -1,4 +1,7 @@
-"""A candidate, and how its parameters become a final estimator and the steps around it."""
+"""A candidate, and how its parameters become a final estimator and the steps around it.
+
+One that ends in no estimator of ours takes the general route, where it is fitted whole.
+"""
 
 import copy
 from collections.abc import Callable, Hashable
@@ -7,11 +10,18 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sklearn import get_config
-from sklearn.base import clone, is_classifier
+from sklearn.base import ClassifierMixin, clone
 
 from rayscreen.errors import RayscreenError
-from rayscreen.models.registry import MODELS, from_sklearn
+from rayscreen.models.parameters import WEIGHTS
+from rayscreen.models.registry import (
+    MODELS,
+    counterpart,
+    from_sklearn,
+    is_convex,
+    with_counterparts,
+    with_requests,
+)
 from rayscreen.search.pipeline import inner, own_names, parameter_prefix, unwrap, with_final
 from rayscreen.search.records import SAMPLE, Params
 from rayscreen.search.store import Place, place_of
@@ -23,10 +33,11 @@ class Candidate:
 
     number: int  # from 0, in the sampler's order
     params: Params
-    model: Any  # the final estimator as one of ours, unfitted
+    model: Any  # the final estimator as one of ours, unfitted; None on the general route
     structure: Params  # the parameters that change anything around it
     preprocessing: int  # equal for candidates that can share prepared folds
     sample: int | None = None  # the most rows of a fold to fit on
+    converted: bool = False  # the user gave scikit-learn's estimator, and expects its answer
     losses: int = 0  # of workers that were running it
 
     # Set each time that it is put into a batch.
@@ -39,18 +50,23 @@ class Candidate:
     def fault(self) -> Exception | None:
         """Why its parameters cannot be used."""
         try:
-            self.model.check_params()
+            if self.model is not None:
+                self.model.check_params()
         except (ValueError, TypeError) as fault:
             return fault
         return None
 
     @cached_property
     def place(self) -> Place:
+        if self.model is None:
+            return Place("general", (0.0,) * len(WEIGHTS))
         return place_of(self.model, self.preprocessing)
 
     @cached_property
     def kernel(self) -> Hashable:
         """Equal for candidates that share a kernel matrix."""
+        if self.model is None:
+            return "general", self.number
         return (self.place.family, self.model.kernel_key()) if self.fault is None else None
 
     @property
@@ -61,8 +77,13 @@ class Candidate:
     def is_attached_to(self, other: "Candidate") -> bool:
         """Whether they share a factorisation, which costs more than all the solves that use it."""
         model = self.model
-        factorised = model.factorises and model.kernel != "linear"
+        factorised = model is not None and model.factorises and model.kernel != "linear"
         return factorised and self.fault is None and self.kernel == other.kernel
+
+    def memory_needed(self, n_rows: int, n_features: int) -> int:
+        """The bytes for one fit, as far as they are known."""
+        is_known = self.model is not None and self.fault is None
+        return self.model.memory_needed(n_rows, n_features) if is_known else 0
 
 
 @dataclass(frozen=True)
@@ -70,9 +91,8 @@ class _Family:
     """A final estimator as given and as ours, before a candidate's parameters are set."""
 
     given: Any
-    ours: Any
+    ours: Any  # None if it has no counterpart as it stands
     names: frozenset[str]
-    classifier: bool
 
 
 @dataclass(frozen=True)
@@ -107,21 +127,35 @@ class Resolver:
         """Unknown names raise here. Bad values are left for the trial, which then fails."""
         params = dict(given) if self._translate is None else self._translate(given)
         sample = None if self._translate is None else params.pop(SAMPLE, None)
-        name = params.pop("model") if isinstance(params.get("model"), str) else None
-        # An object must be in place before its own parameters are set, as in `kernel__nu`.
-        around = {
-            key: value
-            for key, value in params.items()
-            if self._is_structural(key) or any(other.startswith(key + "__") for other in params)
-        }
+        name = params.pop("model") if self._names_a_family(params.get("model")) else None
+        around = self._around(params)
         structure = self._structure(around)
         family = structure.families.get(name)
         if family is None:
             family = structure.families[name] = _make_family(structure.final, name)
         own = {key.removeprefix(structure.prefix): params[key] for key in params.keys() - around}
         model = _configure(family, own)
-        preprocessing = self._preprocessing(structure, family, model, sample)
-        return Candidate(number, given, model, structure.params, preprocessing, sample)
+        if model is not None:
+            preprocessing = self._preprocessing(structure, family, model, sample)
+            candidate = Candidate(number, given, model, structure.params, preprocessing, sample)
+            if name is None and family.given is not family.ours:
+                candidate.converted = own.keys() <= vars(family.given).keys()
+            if not candidate.converted or (not candidate.fault and is_convex(model) is not False):
+                return candidate
+        elif name is not None:
+            from_sklearn(_restructure(family.given, own))  # raises, and names the cause
+        return Candidate(number, given, None, {}, preprocessing=-1)
+
+    def whole(self, params: Params, weighted: bool) -> Any:
+        """A candidate's estimator on the general route, new and unfitted."""
+        around = self._around(params)
+        estimator = _restructure(self._estimator, around)
+        prefix = parameter_prefix(estimator)
+        if own := {
+            prefix + key.removeprefix(prefix): params[key] for key in params.keys() - around
+        }:
+            estimator = estimator.set_params(**clone(own, safe=False))
+        return with_counterparts(estimator, weighted)
 
     def assemble(self, candidate: Candidate) -> Any:
         """A candidate's whole estimator, new and unfitted."""
@@ -137,6 +171,17 @@ class Resolver:
         if prefix and (family := settable.pop(prefix + "model", None)):
             settable[prefix.removesuffix("__")] = self.resolve({"model": family}).model
         return settable
+
+    def _names_a_family(self, value: Any) -> bool:
+        return isinstance(value, str) and (value in MODELS or not hasattr(self._estimator, "model"))
+
+    def _around(self, params: Params) -> Params:
+        """An object must be in place before its own parameters are set, as in `kernel__nu`."""
+        return {
+            key: value
+            for key, value in params.items()
+            if self._is_structural(key) or any(other.startswith(key + "__") for other in params)
+        }
 
     def _is_structural(self, key: str) -> bool:
         if "__" not in key:
@@ -160,14 +205,16 @@ class Resolver:
             for key, value in structure.params.items()
             if key != final_step and not key.startswith(structure.prefix)
         }
-        key = (_identity(before), family.classifier, model.kernel == "precomputed", sample)
+        kind = (isinstance(model, ClassifierMixin), family.given is family.ours)
+        key = (_identity(before), kind, model.kernel == "precomputed", sample)
         return self._preprocessings.setdefault(key, len(self._preprocessings))
 
 
 def _restructure(estimator: Any, params: Params) -> Any:
     """An unfitted copy with `params` set."""
     try:
-        return clone(estimator).set_params(**clone(params, safe=False))
+        unfitted = clone(estimator)
+        return unfitted.set_params(**clone(params, safe=False)) if params else unfitted
     except ValueError as error:
         raise RayscreenError(" ".join(str(error).split())) from error
 
@@ -182,7 +229,9 @@ def _identity(params: Params) -> Hashable:
 
 
 def _make_family(final: Any, name: str | None) -> _Family:
-    given, ours = final, from_sklearn(final)
+    given, ours = final, counterpart(final) if name is None else from_sklearn(final)
+    if ours is None:
+        return _Family(given, None, frozenset())
     if name is not None:
         if name not in MODELS:
             raise RayscreenError(f"Unknown model {name!r}. Choose from: {', '.join(MODELS)}.")
@@ -191,15 +240,7 @@ def _make_family(final: Any, name: str | None) -> _Family:
     names = frozenset(ours.get_params(deep=False))
     if given is not ours:
         names -= {"max_iter"}  # LIBSVM's, which the conversion deals with
-    return _Family(given, _with_requests(ours, final), names, is_classifier(ours))
-
-
-def _with_requests(ours: Any, given: Any) -> Any:
-    """Make a converted estimator ask for the metadata that the user's does."""
-    if ours is not given and get_config()["enable_metadata_routing"]:
-        requests = given.get_metadata_routing()
-        ours.set_fit_request(**requests.fit.requests).set_score_request(**requests.score.requests)
-    return ours
+    return _Family(given, with_requests(ours, final), names)
 
 
 def _carry_over(source: Any, target: Any) -> Any:
@@ -212,9 +253,11 @@ def _carry_over(source: Any, target: Any) -> Any:
 
 
 def _configure(family: _Family, params: Params) -> Any:
+    """The final estimator as ours, or None if we cannot honour it."""
     if not params.keys() <= family.names:
-        # Unknown, or scikit-learn's alone: the conversion honours it or refuses it by name.
-        return _with_requests(from_sklearn(_restructure(family.given, params)), family.given)
+        # Unknown, which raises, or scikit-learn's alone.
+        ours = counterpart(_restructure(family.given, params))
+        return None if ours is None else with_requests(ours, family.given)
     model = copy.copy(family.ours)
     vars(model).update(params)
     return model

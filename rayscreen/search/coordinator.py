@@ -115,8 +115,7 @@ class Coordinator:
         objective = self.objective
         rows, width = max(len(train) for train, _ in objective.data.folds), objective.data.width
         candidates = map(objective.resolver.resolve, self.sampler.space.probes())
-        models = [candidate.model for candidate in candidates if candidate.fault is None]
-        fit = max((model.memory_needed(rows, width) for model in models), default=0)
+        fit = max(candidate.memory_needed(rows, width) for candidate in candidates)
         return fit + min(CACHE_BYTES, 32 * rows * width * len(objective.data.folds))
 
     def next_batch(self, workers: int, overhead: float = 0.0) -> tuple[Batch, list[Any]] | None:

@@ -5,6 +5,8 @@ import math
 import threading
 import warnings
 from collections import OrderedDict
+from collections.abc import Hashable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
@@ -14,22 +16,26 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.svm import LinearSVC, LinearSVR
 from sklearn.utils import get_tags
 
 from rayscreen.errors import RayscreenError
-from rayscreen.models.training import Fit, TrainContext
+from rayscreen.models.registry import is_convex, is_convex_on
+from rayscreen.models.training import Fit, TrainContext, TrainingSet
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search.candidate import Candidate
 from rayscreen.search.objective import Objective, take
-from rayscreen.search.pipeline import fit_preprocessing, unwrap
-from rayscreen.search.records import Params, Status, TrialResult
+from rayscreen.search.pipeline import addressed, fit_preprocessing, unwrap
+from rayscreen.search.records import Params, Route, Status, TrialResult
 from rayscreen.search.scoring import Answers, Rows
 from rayscreen.system import clock
 from rayscreen.system.threads import own_threads
 
+NOT_FINITE = "the score is "  # begins the error of a trial whose fits and scorers all ran
 CACHE_BYTES = 256 * 2**20
 _COPIES_OF_X = 3  # as cut, as transformed and as the solver wants it
 _FOLD_BYTES = 20_000  # the Python objects around the arrays
+_ONE_GENERATOR = threading.Lock()
 
 
 class Fold:
@@ -44,11 +50,12 @@ class Fold:
         self._pairwise = get_tags(estimator).input_tags.pairwise
         fit_params = data.cut(data.fit_params, self._train)
         X, y = self._cut(self._train), take(data.y, self._train)
-        self.preprocessing = fit_preprocessing(estimator, X, y, fit_params)
         self.test = self._rows(test)
+        self.preprocessing = fit_preprocessing(estimator, X, y, fit_params)
         # A copy of its own, as a step with copy=False overwrites what it is given.
         held_out = self.preprocessing.features(self._cut(test))
-        self.data = candidate.model.prepare(*self.preprocessing.training, held_out=held_out)
+        self.data = _prepare(candidate, *self.preprocessing.training, held_out=held_out)
+        self._convex: dict[Hashable, tuple[bool, Any]] = {}
         self.nbytes = _FOLD_BYTES + _COPIES_OF_X * _size(self.preprocessing.training[0])
 
     @cached_property
@@ -60,17 +67,27 @@ class Fold:
         """As `predict` would see them, which for some encoders is not as `fit` did."""
         return self.preprocessing.features(self._cut(self._train))
 
+    def is_convex(self, model: Any) -> bool:
+        if (key := model.kernel_key()) not in self._convex:
+            # The key may be the kernel's id, which must stay its own.
+            self._convex[key] = is_convex_on(model, self.data), model.kernel
+        return self._convex[key][0]
+
     def _rows(self, rows: Array) -> Rows:
         return self._all.for_scoring(rows, self._cut(rows), self.classifier)
 
     def _cut(self, rows: Array) -> Any:
-        X = self._all.X
-        if not self._pairwise:
-            return take(X, rows)
-        X = X if issparse(X) else np.asarray(X)
-        if X.ndim != 2 or X.shape[0] != X.shape[1]:
-            raise RayscreenError(f"A precomputed kernel must be a square matrix, not {X.shape}.")
-        return X[rows][:, self._train] if issparse(X) else X[rows].take(self._train, axis=1)
+        return self._all.features(rows, self._train, self._pairwise)
+
+
+def _prepare(
+    candidate: Candidate, X: Any, y: Any, weights: Any, held_out: Any = None
+) -> TrainingSet:
+    data = candidate.model.prepare(X, y, weights, held_out)
+    if candidate.converted and weights is not None:
+        # scikit-learn's gamma="scale" takes no notice of weights.
+        vars(data)["variance"] = candidate.model.prepare(X, y).variance
+    return data
 
 
 class FoldCache:
@@ -82,11 +99,23 @@ class FoldCache:
         self._nbytes = 0
         self._folds: OrderedDict[tuple[int, int], Fold] = OrderedDict()
         self._lock = threading.Lock()
-        self._preparing = [threading.Lock() for _ in objective.data.folds]
+        self._preparing: dict[tuple[int, int], threading.Lock] = {}
 
-    def get(self, candidate: Candidate, index: int) -> Fold:
+    def get(self, candidate: Candidate, index: int) -> Fold | None:
+        """None if the candidate must take the general route on this fold."""
+        if candidate.model is None:
+            return None
+        if not candidate.converted or is_convex(candidate.model):
+            return self._prepared(candidate, index)
+        # The user's kernel may want text or a frame. Any other fault recurs on the general route.
+        with suppress(Exception):
+            fold = self._prepared(candidate, index)
+            return fold if fold.is_convex(candidate.model) else None
+        return None
+
+    def _prepared(self, candidate: Candidate, index: int) -> Fold:
         key = (candidate.preprocessing, index)
-        with self._preparing[index]:
+        with self._preparing.setdefault(key, threading.Lock()):
             with self._lock:
                 if key in self._folds:
                     self._folds.move_to_end(key)
@@ -120,6 +149,7 @@ class FoldResult:
     set_aside: float = 0.0
     answers: Any = None  # for a pooled score: predictions, decision values and classes
     exception: Exception | None = None
+    route: Route = "fast"
 
 
 def held_out(fit: Fit) -> Array:
@@ -161,6 +191,62 @@ def score_fit(objective: Objective, model: Any, fold: Fold, fit: Fit) -> FoldRes
     return result
 
 
+def fit_and_score(objective: Objective, candidate: Candidate, index: int) -> FoldResult:
+    """The general route: the whole estimator on one fold, as scikit-learn would take it."""
+    data, began = objective.data, clock.now()
+    train, test = data.folds[index]
+    result = FoldResult(route="general")
+
+    def rows_of(rows: Array) -> Rows:
+        X, params = data.features(rows, train, pairwise), data.cut(data.score_params, rows)
+        return Rows(X, take(data.y, rows), None, params)
+
+    try:
+        estimator = _whole(objective, candidate.params)
+        pairwise = get_tags(estimator).input_tags.pairwise
+        training = rows_of(train)
+        _fit(estimator, training.X, training.y, data.cut(data.fit_params, train))
+    except Exception as error:
+        result.status, result.exception = "failed", error
+    fitted = clock.now()
+    result.fit_time = result.solve_time = fitted - began
+    if result.exception is not None:
+        return result
+    if getattr(unwrap(estimator, subclasses=True)[1], "fit_status_", 0):
+        result.status = "unconverged"
+    errors: list[Exception] = []
+    if objective.pooled:
+        result.answers = (np.ravel(estimator.predict(rows_of(test).X)), None, None)
+    else:
+        result.scores, errors = objective.scoring.score(rows_of(test), None, estimator)
+    result.score_time = clock.now() - fitted
+    if objective.train_scores:
+        result.train_scores, more = objective.scoring.score(rows_of(train), None, estimator)
+        errors += more
+    result.exception = errors[0] if errors else None
+    return result
+
+
+def _whole(objective: Objective, params: Params) -> Any:
+    return objective.resolver.whole(params, weighted=bool(objective.data.fit_params))
+
+
+def _fit(estimator: Any, X: Any, y: Any, params: Params) -> Any:
+    parts = [estimator, *estimator.get_params(deep=True).values()]
+    with _ONE_GENERATOR if any(map(_draws_from_one_generator, parts)) else nullcontext():
+        estimator.fit(*((X,) if y is None else (X, y)), **addressed(estimator, params))
+    return estimator
+
+
+def _draws_from_one_generator(part: Any) -> bool:
+    """LIBSVM and LIBLINEAR have one for the process, so threads would undo `random_state`."""
+    return (
+        isinstance(part, LinearSVC | LinearSVR)
+        or getattr(part, "probability", None) is True
+        or getattr(part, "solver", None) == "liblinear"
+    )
+
+
 def sum_up(
     objective: Objective, candidate: Candidate, folds: list[FoldResult], **known: Any
 ) -> TrialResult:
@@ -176,8 +262,9 @@ def sum_up(
         means = {name: sum(scores) / len(scores) for name, scores in test_scores.items()}
     score = means.get(objective.scoring.primary(means), math.nan) if means else math.nan
     if worst == "ok" and not math.isfinite(score):
-        worst, exception = "failed", exception or RayscreenError(f"the score is {score}")
-    solved = [fold for fold in folds if fold.starts] or [FoldResult()]
+        worst, exception = "failed", exception or RayscreenError(f"{NOT_FINITE}{score}")
+    solved = [fold for fold in folds if fold.scores or fold.answers] or [FoldResult()]
+    general = any(fold.route == "general" for fold in folds)
     return TrialResult(
         candidate.number,
         candidate.params,
@@ -188,10 +275,13 @@ def sum_up(
         _by_name([fold.train_scores for fold in folds]),
         [fold.fit_time for fold in folds],
         [fold.score_time for fold in folds],
-        loss_parts=[fold.loss_parts for fold in folds] if folds[0].loss_parts else [],
+        loss_parts=[fold.loss_parts for fold in folds]
+        if folds[0].loss_parts and not general
+        else [],
         screened_proved=fmean([fold.proved for fold in solved]),
         screened_set_aside=fmean([fold.set_aside for fold in solved]),
         error=_CAUSES.get(worst, "") if exception is None else _describe(exception),
+        route="general" if general else "fast",
         **known,
     )
 
@@ -229,7 +319,7 @@ def _pooled_scores(
     # A fold that lacks a class has other decision values, which cannot be pooled.
     alike = classifier and all(np.array_equal(classes[0], others) for others in classes)
     answers = Answers(
-        candidate.model,
+        objective.estimator if candidate.model is None else candidate.model,
         predicted,
         np.concatenate(decisions) if alike else None,
         np.unique(objective.data.truth) if classifier else None,
@@ -239,15 +329,19 @@ def _pooled_scores(
     )
 
 
-def refit(objective: Objective, params: Params, workers: int | None = None) -> Any:
+def refit(
+    objective: Objective, params: Params, workers: int | None = None, route: Route = "fast"
+) -> Any:
     """A candidate fitted on all the objective's rows."""
     X, y, fit_params = objective.data.X, objective.data.y, objective.data.fit_params
+    if route == "general":
+        return _fit(_whole(objective, params), X, y, fit_params)
     candidate = objective.resolver.resolve(params)
     model = candidate.model
     model.check_params()
     with own_threads() as threads:
         preprocessing = fit_preprocessing(objective.resolver.assemble(candidate), X, y, fit_params)
-        data = model.prepare(*preprocessing.training)
+        data = _prepare(candidate, *preprocessing.training)
         fit = model.train(data, TrainContext(threads=workers or threads))
     if not fit.converged:
         message = "the refit on all rows stopped before it converged: raise max_iter"

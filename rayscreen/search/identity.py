@@ -39,14 +39,12 @@ def identify(objective: Objective, space: Space, race: bool) -> dict[str, str]:
         objective.pooled,
         objective.train_scores,
     ]
+    data = objective.data
     parts = {
-        "the data's features": objective.data.X,
-        "the data's target": objective.data.truth,
-        "the weights or other fit parameters": [
-            objective.data.fit_params,
-            objective.data.score_params,
-        ],
-        "the folds": objective.data.folds,
+        "the data's features": data.X,
+        "the data's target": data.y if data.vector is None else data.vector,
+        "the weights or other fit parameters": [data.fit_params, data.score_params],
+        "the folds": data.folds,
         "the search space": json.dumps(space.describe(), sort_keys=True),
         "the estimator": describe_value(objective.estimator),
         "the scoring": scoring,
@@ -77,7 +75,7 @@ def _chunks(value: Any) -> Iterator[Any]:
     elif issparse(value):
         matrix = value.tocsr().sorted_indices()
         yield from _chunks([matrix.shape, matrix.indptr, matrix.indices, matrix.data])
-    elif getattr(value, "shape", ()):
+    elif getattr(value, "shape", ()) or hasattr(value, "to_pylist"):
         array = np.asarray(value)
         yield str(array.shape).encode()
         numeric = array.dtype.kind in "biuf"

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
 from sklearn import get_config
-from sklearn.utils import check_consistent_length, indexable
+from sklearn.utils import _safe_indexing, check_consistent_length, indexable
 
 from rayscreen.errors import RayscreenError
 from rayscreen.qp.problem import Array
@@ -28,19 +29,33 @@ class SplitData:
         score_params: Params,
     ) -> None:
         self.X, self.y = indexable(X, y)
-        self.truth = _as_vector(y)
-        self.n_rows = len(self.truth)
+        self.vector = _as_vector(y)
+        self.n_rows = _length(self.X) or len(self.X)
         self.folds = _as_indices(folds, self.n_rows)
         self.test_rows = min(len(test) for _, test in self.folds)  # of the smallest fold
         self.fit_params = fit_params
         self.score_params = score_params
 
     @property
+    def truth(self) -> Array:
+        """The target, for whatever needs it to be one value for each row."""
+        if self.y is None:
+            raise RayscreenError("The search requires y to be passed, but the target y is None.")
+        if self.vector is None:
+            raise RayscreenError(
+                f"y should be a 1d array, not one of shape {np.shape(self.y)}: search once for "
+                "each target, or wrap the model in MultiOutputRegressor."
+            )
+        return self.vector
+
+    @property
     def width(self) -> int:
         """The values stored for a row."""
         if issparse(self.X):
             return self.X.nnz // self.n_rows + 1
-        return math.prod((self.X.shape if hasattr(self.X, "shape") else np.shape(self.X[:1]))[1:])
+        if hasattr(self.X, "shape"):
+            return math.prod(self.X.shape[1:])
+        return _length(self.X[0]) or 1
 
     @property
     def tested(self) -> Array:
@@ -61,6 +76,15 @@ class SplitData:
             name: take(value, rows) if _length(value) == self.n_rows else value
             for name, value in params.items()
         }
+
+    def features(self, rows: Array, train: Array, pairwise: bool) -> Any:
+        """Rows of X. A `pairwise` matrix keeps only the columns of the training rows."""
+        if not pairwise:
+            return take(self.X, rows)
+        X = self.X if issparse(self.X) else np.asarray(self.X)
+        if X.ndim != 2 or X.shape[0] != X.shape[1]:
+            raise RayscreenError(f"A precomputed kernel must be a square matrix, not {X.shape}.")
+        return X[rows][:, train] if issparse(X) else X[rows].take(train, axis=1)
 
     def for_scoring(self, rows: Array, X: Any, classifier: bool) -> Rows:
         """`X` is already cut to `rows`."""
@@ -101,8 +125,8 @@ class Objective:
         fit_params = {**(fit_params or {}), **weights}
         score_params = {**(score_params or {}), **weights}
         self.estimator = estimator
-        self.data = SplitData(X, y, folds, fit_params, score_params)
         self.scoring = Scoring(estimator, scoring, primary, set(score_params))
+        self.data = SplitData(X, y, folds, fit_params, score_params)
         self.resolver = Resolver(estimator, translate)
         self.pooled = pooled
         self.train_scores = train_scores
@@ -111,29 +135,26 @@ class Objective:
 
 
 def take(values: Any, rows: Array) -> Any:
-    """Rows of a frame, a series, an array, a sparse matrix or a list."""
+    """Rows of whatever scikit-learn can cut. The usual kinds are spared its checks."""
     if hasattr(values, "iloc"):
         return values.take(rows)
-    if hasattr(values, "shape"):
+    if isinstance(values, np.ndarray):
         return values[rows]
-    return [values[row] for row in rows]
+    return None if values is None else _safe_indexing(values, rows)
 
 
 def _length(value: Any) -> int | None:
     if getattr(value, "shape", ()):
         return value.shape[0]
-    return len(value) if isinstance(value, list | tuple) else None
+    return len(value) if isinstance(value, list | tuple) or hasattr(value, "to_pylist") else None
 
 
-def _as_vector(y: Any) -> Array:
-    if y is None:
-        raise RayscreenError("The search requires y to be passed, but the target y is None.")
-    truth = np.asarray(y)
-    if truth.ndim == 0 or truth.size != len(truth):
-        raise RayscreenError(
-            f"y should be a 1d array, not one of shape {truth.shape}: search once for each target."
-        )
-    return truth.ravel()
+def _as_vector(y: Any) -> Array | None:
+    with suppress(ValueError):  # rows of different lengths
+        values = np.asarray(y)
+        if values.ndim and values.size == len(values):
+            return values.ravel()
+    return None
 
 
 def _as_indices(folds: Iterable[tuple[Any, Any]], n_rows: int) -> list[tuple[Array, Array]]:
@@ -149,5 +170,8 @@ def _as_indices(folds: Iterable[tuple[Any, Any]], n_rows: int) -> list[tuple[Arr
         if not all(map(len, indices[-1])):
             raise RayscreenError(f"Fold {number} has no training rows or no test rows.")
     if not indices:
-        raise RayscreenError("There are no folds: `cv` is empty, or an iterator that was used up.")
+        raise RayscreenError(
+            "No fits were performed. Was the CV iterator empty? Were there no candidates? "
+            "There are no folds: an iterator serves only one `fit`."
+        )
     return indices

@@ -148,14 +148,19 @@ class Preprocessing:
 
 
 def fit_preprocessing(estimator: Any, X: Any, y: Any, params: dict[str, Any]) -> Preprocessing:
-    """Fit the wrappers of `estimator` in place. A bare `sample_weight` is for its final step."""
+    """Fit the wrappers of `estimator` in place."""
     wrapped = with_final(estimator, _Recorder(unwrap(estimator)[1]))
-    if "sample_weight" in params and not get_config()["enable_metadata_routing"]:
-        params = dict(params)
-        params.setdefault(fit_prefix(wrapped) + "sample_weight", params.pop("sample_weight"))
-    wrapped.fit(X, y, **params)
+    wrapped.fit(X, y, **addressed(wrapped, params))
     inverses = tuple(_inverse(step) for step in target_steps(wrapped))
     return Preprocessing(wrapped, unwrap(wrapped)[1].given_, inverses)
+
+
+def addressed(estimator: Any, params: dict[str, Any]) -> dict[str, Any]:
+    """The arguments for `estimator.fit`, where a bare `sample_weight` is for its final step."""
+    if "sample_weight" in params and not get_config()["enable_metadata_routing"]:
+        params = dict(params)
+        params.setdefault(fit_prefix(estimator) + "sample_weight", params.pop("sample_weight"))
+    return params
 
 
 def _inverse(step: Any) -> Callable[[Array], Array]:

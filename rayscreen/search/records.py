@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 Params = dict[str, Any]
 SAMPLE = "sample"  # the parameter that fits a candidate on only so many of a fold's rows
 Status = Literal["ok", "failed", "timed_out", "unconverged", "pruned"]
+Route = Literal["fast", "general"]
 StopReason = Literal["finished", "time_budget", "interrupt", "error"]
 # By trial number and then by fold; a fold without a solution holds ().
 Solutions = dict[int, list[tuple["Start", ...]]]
@@ -42,6 +43,7 @@ class TrialResult:
     finished_at: float = 0.0  # seconds into the search, counting its earlier sittings
     loss_parts: list[list[float]] = field(default_factory=list)  # by fold, for a race
     time_limit: float = 0.0  # the one that it ran into, if it timed out
+    route: Route = "fast"
 
     @property
     def seconds(self) -> float:

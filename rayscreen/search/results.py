@@ -67,6 +67,7 @@ def cv_results(
         if train_scores:
             add(f"train_{name}", [trial.train_scores.get(name, unscored) for trial in trials])
     results["status"] = np.array([trial.status for trial in trials], dtype=object)
+    results["route"] = np.array([trial.route for trial in trials], dtype=object)
     sources = [-1 if trial.source_trial is None else trial.source_trial for trial in trials]
     results["source_trial"] = np.ma.masked_equal(sources, -1)
     results["screened_proved"] = np.array([trial.screened_proved for trial in trials])

@@ -17,7 +17,7 @@ from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.identity import identify
 from rayscreen.search.log import TrialLog, lock_folder
 from rayscreen.search.objective import Objective
-from rayscreen.search.records import Progress, SearchOutcome, SearchSettings
+from rayscreen.search.records import Progress, SearchOutcome, SearchSettings, TrialResult
 from rayscreen.search.samplers import Sampler, make_sampler
 from rayscreen.search.space import Space
 from rayscreen.system import clock
@@ -27,6 +27,12 @@ ENGINES = {
     "local": "rayscreen.search.engines.local",
     "ray": "rayscreen.search.engines.ray_tune.session",
 }
+
+
+class NoWinnerError(RayscreenError):
+    """Every trial ran, and none has a score."""
+
+    results: tuple[TrialResult, ...] = ()
 
 
 def check_search(objective: Objective, space: Space, settings: SearchSettings) -> None:
@@ -161,4 +167,6 @@ def _outcome(coordinator: Coordinator, settings: SearchSettings) -> SearchOutcom
     causes = Counter(result.error for result in results if result.error)
     cause = max(causes, key=causes.__getitem__, default="none could be scored")
     others = f" (and {len(causes) - 1} other causes)" if len(causes) > 1 else ""
-    raise RayscreenError(f"all {len(results)} trials failed: {cause}{others}")
+    error = NoWinnerError(f"all {len(results)} trials failed: {cause}{others}")
+    error.results = results
+    raise error

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from sklearn import get_config
-from sklearn.base import BaseEstimator, is_classifier
+from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.metrics import check_scoring, get_scorer_names
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object
@@ -104,7 +104,7 @@ class Rows:
 
     X: Any
     y: Any
-    truth: Array  # y as a vector
+    truth: Any  # y as a vector, for the formulas
     params: dict[str, Any] = field(default_factory=dict)  # for the scorers, cut to these rows
 
 
@@ -179,17 +179,18 @@ class Scoring:
     ) -> tuple[dict[str, float], list[Exception]]:
         """The scores by name, and the errors of scorers that gave none.
 
-        `predicted` is used only if `needs_predictions`, and `fitted` only if `needs_estimator`.
+        The formulas take `predicted`. Without it, every scorer is called with `fitted`.
         """
         scores: dict[str, float] = {}
         errors = []
         for name, scorer in self._scorers.items():
             try:
-                if scorer.formula is not None:
+                if scorer.formula is not None and predicted is not None:
                     scores[name] = scorer.formula(rows.truth, predicted, _weights(scorer, rows))
                 else:
                     params = {key: rows.params[given] for key, given in scorer.takes.items()}
-                    scores |= _as_scores(name, scorer.call(fitted, rows.X, rows.y, **params))
+                    given = (rows.X,) if rows.y is None else (rows.X, rows.y)
+                    scores |= _as_scores(name, scorer.call(fitted, *given, **params))
             except Exception as error:
                 errors.append(error)
                 if self.several:
@@ -232,7 +233,9 @@ def _by_name(scoring: Any) -> dict[str, Any]:
 
 def _metric_name(estimator: Any, spec: Any) -> str:
     if spec is None:
-        return "accuracy" if is_classifier(estimator) else "r2"
+        return (
+            "accuracy" if is_classifier(estimator) else "r2" if is_regressor(estimator) else SINGLE
+        )
     return spec if isinstance(spec, str) else SINGLE
 
 

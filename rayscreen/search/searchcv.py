@@ -3,19 +3,17 @@
 import math
 import os
 import signal
-import sys
 import time
 import warnings
-from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Self, TextIO
+from typing import TYPE_CHECKING, Any, Self
 
 from joblib import effective_n_jobs
 from sklearn import get_config
 from sklearn.base import is_classifier
-from sklearn.exceptions import FitFailedWarning
+from sklearn.callback import with_callbacks
 from sklearn.model_selection import GridSearchCV, check_cv
 from sklearn.utils import check_random_state, indexable
 from sklearn.utils.metadata_routing import process_routing
@@ -25,11 +23,12 @@ from rayscreen.errors import RayscreenError
 from rayscreen.models.registry import MODELS, from_sklearn
 from rayscreen.search.engines.ray_tune.session import is_ray_driver, reserved_cores
 from rayscreen.search.evaluation import n_model_features, refit
+from rayscreen.search.feedback import Feedback, announce, explain_failure, warn_of_faults
 from rayscreen.search.objective import Objective
 from rayscreen.search.pipeline import unwrap
-from rayscreen.search.records import Params, Progress, SearchOutcome, SearchSettings, format_params
+from rayscreen.search.records import Params, SearchOutcome, SearchSettings
 from rayscreen.search.results import cv_results, grid_rows, to_study, without_unconverged
-from rayscreen.search.run import run_search
+from rayscreen.search.run import NoWinnerError, run_search
 from rayscreen.search.scoring import SINGLE
 from rayscreen.search.space import Space, make_space
 
@@ -40,9 +39,9 @@ if TYPE_CHECKING:
 class SearchCV(GridSearchCV):
     """A hyperparameter search for support vector models. See docs/scikit-learn.md.
 
-    `estimator` is one of ours, or scikit-learn's SVR or SVC: bare, last in a Pipeline, or inside
-    a TransformedTargetRegressor. `space` is a `param_grid`, `param_distributions`, a YAML file or
-    the name of a packaged space. Everything after `fit` works as in GridSearchCV.
+    `estimator` is anything that GridSearchCV takes. The fast route serves ours, and scikit-learn's
+    SVR and SVC: bare, last in a Pipeline, or inside a TransformedTargetRegressor. `space` is a
+    `param_grid`, `param_distributions`, a YAML file or the name of a packaged space.
     """
 
     def __init__(
@@ -96,6 +95,7 @@ class SearchCV(GridSearchCV):
         self.param_distributions = param_distributions
         self.n_iter = n_iter
 
+    @with_callbacks
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         """Search, then refit the winner. `params` may hold `groups` and `sample_weight`."""
         self._check_arguments()
@@ -105,14 +105,23 @@ class SearchCV(GridSearchCV):
         if objective.scoring.several:
             self._check_refit_name(list(objective.scoring.scorers))
         space = self._space(objective)
-        on_progress = _Printer(objective, self.verbose) if self.verbose else None
-        outcome = run_search(objective, space, settings, on_progress, _announce, (signal.SIGINT,))
+        feedback = Feedback(self, objective)
+        try:
+            outcome = run_search(
+                objective, space, settings, feedback.listener, announce, (signal.SIGINT,)
+            )
+        except NoWinnerError as error:
+            trials = grid_rows(error.results, space) if space.is_grid else error.results
+            raise RayscreenError(explain_failure(trials, objective) or str(error)) from None
+        feedback.end_search()
         self._keep_results(objective, space, outcome)
         if outcome.stopped_by == "interrupt":
             # The results stay on the object, but a loop around the search must stop as well.
             raise KeyboardInterrupt
         if self.refit:
-            self._refit(objective, settings.workers)
+            with feedback.refitting():
+                self._refit(objective, settings.workers)
+        feedback.end()
         return self
 
     def to_study(self, storage: Any = None, name: str = "rayscreen") -> "Study":
@@ -133,20 +142,19 @@ class SearchCV(GridSearchCV):
     def _check_refit_name(self, names: list[str]) -> None:
         if self.refit and not callable(self.refit) and self.refit not in names:
             raise RayscreenError(
-                "For multi-metric scoring, the parameter refit must be set to a scorer key "
-                f"({', '.join(names)}), a callable or False, not {self.refit!r}"
+                "For multi-metric scoring, the parameter refit must be set to a scorer key or a "
+                f"callable to refit, or to False, not {self.refit!r}. The keys: {', '.join(names)}"
             )
 
     def _objective(self, X: Any, y: Any, params: Params) -> Objective:
         X, y = indexable(X, y)
         fit_params, score_params, split_params = self._route(params)
         splitter = check_cv(self.cv, y, classifier=is_classifier(self.estimator))
-        folds = list(splitter.split(X, y, **split_params))
         objective = Objective(
             self.estimator,
             X,
             y,
-            folds,
+            _folds(splitter, X, y, split_params),
             self.scoring,
             primary=self.refit if isinstance(self.refit, str) else None,
             fit_params=fit_params,
@@ -156,11 +164,13 @@ class SearchCV(GridSearchCV):
         )
         # One row has no R², so GridSearchCV would give NaN for every candidate.
         one_row = all(len(test) == 1 for _, test in objective.data.folds)
-        objective.pooled = one_row and objective.scoring.metric == "r2"
+        is_r2 = objective.scoring.metric == "r2" and objective.data.vector is not None
+        objective.pooled = one_row and is_r2
         if score_params and not get_config()["enable_metadata_routing"]:
             for name in objective.scoring.ignoring("sample_weight"):
-                message = f"The scorer {name!r} does not support sample_weight: it is unweighted"
-                warnings.warn(message, stacklevel=3)
+                scorer = f"{name}={objective.scoring.scorers[name]}"
+                message = f"The scoring {scorer} does not support sample_weight: it is unweighted"
+                warnings.warn(message, stacklevel=4)
         return objective
 
     def _route(self, params: Params) -> tuple[Params, Params, Params]:
@@ -182,7 +192,10 @@ class SearchCV(GridSearchCV):
         spec = next((spec for spec in specs if spec is not None), None)
         if not isinstance(spec, str | os.PathLike | None):
             return make_space(spec, n_features=1)
-        final = from_sklearn(unwrap(self.estimator)[1])
+        try:
+            final = from_sklearn(unwrap(self.estimator)[1])
+        except RayscreenError as error:
+            raise RayscreenError(f"{error}. For any other, give the space as a dict") from None
         own = next(name for name, model in MODELS.items() if isinstance(final, model))
         written = make_space(spec, n_features=1)
         if written.prepares:
@@ -238,7 +251,7 @@ class SearchCV(GridSearchCV):
             rows = [replace(row, params=objective.resolver.settable(row.params)) for row in rows]
         error_score = math.nan if isinstance(self.error_score, str) else self.error_score
         self.cv_results_ = cv_results(rows, self.n_splits_, error_score, objective.train_scores)
-        _warn_of_faults(outcome)
+        warn_of_faults(self.trials_, objective, error_score)
         if self.multimetric_:
             self._check_refit_name(names)
         if callable(self.refit):
@@ -262,45 +275,18 @@ class SearchCV(GridSearchCV):
         return int(index)
 
     def _refit(self, objective: Objective, workers: int | None) -> None:
-        began, params = time.perf_counter(), self.trials_[self.best_index_].params
-        self.best_estimator_ = refit(objective, params, workers=workers)
+        began, best = time.perf_counter(), self.trials_[self.best_index_]
+        self.best_estimator_ = refit(objective, best.params, workers, best.route)
         self.refit_time_ = time.perf_counter() - began
         if hasattr(self.best_estimator_, "feature_names_in_"):
             self.feature_names_in_ = self.best_estimator_.feature_names_in_
 
 
-class _Printer:
-    """`verbose=1` announces the search; more gives a line for each candidate."""
-
-    def __init__(self, objective: Objective, verbose: int) -> None:
-        self._objective = objective
-        self._verbose = verbose
-
-    def __call__(self, progress: Progress) -> None:
-        if not progress.latest:
-            folds, left = len(self._objective.data.folds), progress.total - progress.done
-            _announce(
-                f"Fitting {folds} folds for each of {left} candidates, "
-                f"totalling {folds * left} fits",
-                sys.stdout,
-            )
-        first = progress.done - len(progress.latest) + 1
-        for count, trial in enumerate(progress.latest if self._verbose > 1 else (), first):
-            params = format_params(trial.params, spec="")
-            end = f"score={trial.score:.4g}" if trial.status == "ok" else trial.status
-            _announce(
-                f"[{count}/{progress.total}] {params}; {end}; {trial.seconds:.2f} s", sys.stdout
-            )
-
-
-def _announce(message: str, stream: TextIO | None = None) -> None:
-    with suppress(OSError):  # A closed pipe or terminal must not cost the search.
-        print(message, file=stream or sys.stderr)
-
-
-def _warn_of_faults(outcome: SearchOutcome) -> None:
-    faults = Counter(trial.error for trial in outcome.results if trial.error)
-    if faults:
-        details = "".join(f"\n{count} × {cause}" for cause, count in faults.most_common(10))
-        message = f"{faults.total()} of {len(outcome.results)} candidates lack a score:{details}"
-        warnings.warn(message, FitFailedWarning, stacklevel=4)
+def _folds(splitter: Any, X: Any, y: Any, params: Params) -> Iterator[tuple[Any, Any]]:
+    folds, count = list(splitter.split(X, y, **params)), splitter.get_n_splits(X, y, **params)
+    if len(folds) != count:
+        raise RayscreenError(
+            "cv.split and cv.get_n_splits return inconsistent results. "
+            f"Expected {count} splits, got {len(folds)}"
+        )
+    yield from folds

@@ -36,7 +36,7 @@ from tests.search.problems import FOLDS, classification, regression
 X, y = regression()
 WEIGHTS = np.random.default_rng(0).uniform(0.2, 3, len(y))
 C = [0.3, 3.0, 10.0]
-ADDED_KEYS = ["status", "source_trial", "screened_proved", "screened_set_aside"]
+ADDED_KEYS = ["status", "route", "source_trial", "screened_proved", "screened_set_aside"]
 
 
 def svr(**params):
@@ -407,7 +407,7 @@ def test_families_are_ranked_together():
     [
         ({"space": {"c": [1]}}, "Invalid parameter 'c'"),
         ({"estimator": scaled(), "space": {"svm__C": [1]}}, "'svm'"),
-        ({"estimator": Ridge()}, "Ridge"),
+        ({"estimator": Ridge(), "space": None}, "Ridge.*as a dict"),
         ({"param_grid": {"C": [1]}}, "only one of space and param_grid"),
         ({"scoring": "mse"}, "Unknown scoring 'mse'"),
         ({"scoring": ["r2", "neg_max_error"]}, "refit must be"),
@@ -421,7 +421,7 @@ def test_families_are_ranked_together():
         ({"resume": True}, "folder"),
         ({"cv": []}, "no folds"),
         ({"cv": [([0, 1], [1000])]}, "does not fit"),
-        ({"space": {"C": [-1, -2]}}, "all 2 trials failed: .*C"),
+        ({"space": {"C": [-1, -2]}}, "(?s)All the 4 fits failed.*C"),
         ({"estimator": svr(kernel="precomputed")}, "square"),
     ],
 )
