@@ -22,6 +22,7 @@ BENCHMARKS = {
         fits.cold_fits,
         fits.scaling,
         fits.prediction,
+        fits.kernel_entries,
         fits.memory,
         fits.search_memory,
         fits.first_run,

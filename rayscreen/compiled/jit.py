@@ -13,15 +13,45 @@ from typing import Any
 import numba
 from llvmlite.binding import ffi
 from numba import types
-from numba.core import caching, serialize
+from numba.core import caching, compiler, lowering, serialize, typed_passes
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import register_pass
 from numba.extending import intrinsic
+
+
+class _WideLower(lowering.Lower):
+    def pre_lower(self) -> None:
+        super().pre_lower()
+        # On Intel's AVX-512, LLVM vectorises at half width unless a function asks, to spare the
+        # clock rate. Code in lanes pays that price anyway. llvmlite's `add` knows no such name.
+        set.add(self.function.attributes, '"prefer-vector-width"="512"')
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _WideLowering(typed_passes.NativeLowering):
+    _name = "rayscreen_wide_lowering"
+    lowering_class = _WideLower
+
+
+class _WideCompiler(compiler.CompilerBase):
+    """numba's own passes, at the whole vector width. The rest of the process is not affected."""
+
+    def define_pipelines(self) -> list[Any]:
+        manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        manager.passes = [
+            (_WideLowering if step is typed_passes.NativeLowering else step, description)
+            for step, description in manager.passes
+        ]
+        manager.finalize()
+        return [manager]
+
 
 # Sums may be reordered, which vectorises them, but NaN and infinity keep their meaning.
 _FLAGS: dict[str, Any] = {
     "fastmath": {"reassoc", "contract", "nsz", "arcp"},
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
+    "pipeline_class": _WideCompiler,
 }
 
 

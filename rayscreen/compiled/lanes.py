@@ -211,6 +211,17 @@ def zeros(_: Any, array: Any) -> Any:
 
 
 @intrinsic
+def barrier(_: Any) -> Any:
+    """No instruction at all, but LLVM moves no load across it, and unrolls no loop around it."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+        return context.get_dummy_value()
+
+    return types.none(), generate
+
+
+@intrinsic
 def total(_: Any, lanes: Any) -> Any:
     """The sum of the lanes."""
 

@@ -15,6 +15,7 @@ from rayscreen.compiled.jit import brief, compiled, leaf
 from rayscreen.compiled.lanes import (
     add_to,
     any_below,
+    barrier,
     capped,
     half_power,
     lane_count,
@@ -277,58 +278,88 @@ def _pack(points: Array, width: int) -> Array:
 def _distances(
     rows: Array, group: int, panels: Array, first: int, stop: int, metric: _Metric, tiles: Array
 ) -> None:
-    """A group's distances to panels[first:stop]. `tiles` has shape (_GROUP, _STRIP, lanes)."""
+    """A group's t, or √t, to panels[first:stop]. `tiles` has shape (_GROUP, _STRIP, lanes)."""
+    last, factor = np.uint64(rows.shape[1] - 1), metric.factor
+    n0, n1 = rows[group, last, 0], rows[group, last, 1]
+    n2, n3 = rows[group, last, 2], rows[group, last, 3]
+    # A loop for each way: in a shared one, the others' constants push the sums out of registers.
+    if not metric.squared:
+        for panel in range(first, stop):
+            _keep(_by_absolutes(rows, group, panels, panel), factor, False, tiles, panel - first)
+    elif not max(n0, n1, n2, n3) * factor < metric.reach:
+        for panel in range(first, stop):
+            sums = _by_squares(rows, group, panels, panel)
+            _keep(sums, factor, metric.nu > 0, tiles, panel - first)
+    elif metric.nu == 0:
+        for panel in range(first, stop):
+            _keep(_by_dots(rows, group, panels, panel), factor, False, tiles, panel - first)
+    else:
+        # At a cusp, dot products are off by about n/√t roundings. Keep that under half of `reach`.
+        near = 4 * factor / metric.reach**2
+        limits = near * n0 * n0, near * n1 * n1, near * n2 * n2, near * n3 * n3
+        for panel in range(first, stop):
+            sums = _by_dots(rows, group, panels, panel)
+            if metric.nu == 0.5 and any_below(sums, limits):
+                sums = _by_squares(rows, group, panels, panel)
+            _keep(sums, factor, True, tiles, panel - first)
+
+
+@leaf
+def _by_dots(rows: Array, group: int, panels: Array, panel: int) -> Any:
     features = np.uint64(rows.shape[1] - 1)
-    n0, n1 = rows[group, features, 0], rows[group, features, 1]
-    n2, n3 = rows[group, features, 2], rows[group, features, 3]
-    factor = metric.factor
-    by_dots = max(n0, n1, n2, n3) * factor < metric.reach
-    # At a cusp, dot products are off by about n/√t roundings. Keep that under half of `reach`.
-    near = 4 * factor / metric.reach**2
-    limits = near * n0 * n0, near * n1 * n1, near * n2 * n2, near * n3 * n3
-    for panel in range(first, stop):
-        t0 = t1 = t2 = t3 = zeros(rows)
-        done = by_dots
-        if by_dots:
-            z = load(panels, (panel, features, 0))
-            t0, t1, t2, t3 = z + n0, z + n1, z + n2, z + n3
-            for k in range(features):
-                z = load(panels, (panel, k, 0))
-                t0, t1 = t0 - z * rows[group, k, 0], t1 - z * rows[group, k, 1]
-                t2, t3 = t2 - z * rows[group, k, 2], t3 - z * rows[group, k, 3]
-            if metric.nu == 0.5 and any_below((t0, t1, t2, t3), limits):
-                t0 = t1 = t2 = t3 = zeros(rows)
-                done = False
-        if metric.squared and not done:
-            for k in range(features):
-                d0, d1, d2, d3 = _differences(rows, group, load(panels, (panel, k, 0)), k)
-                t0, t1, t2, t3 = t0 + d0 * d0, t1 + d1 * d1, t2 + d2 * d2, t3 + d3 * d3
-            t0, t1, t2, t3 = t0 * 0.5, t1 * 0.5, t2 * 0.5, t3 * 0.5
-        elif not done:
-            for k in range(features):
-                d0, d1, d2, d3 = _differences(rows, group, load(panels, (panel, k, 0)), k)
-                t0, t1, t2, t3 = t0 + abs(d0), t1 + abs(d1), t2 + abs(d2), t3 + abs(d3)
-        if factor != 1:
-            t0, t1, t2, t3 = t0 * factor, t1 * factor, t2 * factor, t3 * factor
-        put(tiles, (0, panel - first, 0), t0)
-        put(tiles, (1, panel - first, 0), t1)
-        put(tiles, (2, panel - first, 0), t2)
-        put(tiles, (3, panel - first, 0), t3)
+    z = load(panels, (panel, features, 0))
+    t0, t1 = z + rows[group, features, 0], z + rows[group, features, 1]
+    t2, t3 = z + rows[group, features, 2], z + rows[group, features, 3]
+    for k in range(features):
+        z = load(panels, (panel, k, 0))
+        t0, t1 = t0 - z * rows[group, k, 0], t1 - z * rows[group, k, 1]
+        t2, t3 = t2 - z * rows[group, k, 2], t3 - z * rows[group, k, 3]
+    return t0, t1, t2, t3
 
 
 @leaf
-def _differences(rows: Array, group: int, z: Any, k: Any) -> Any:
-    d0, d1 = z - rows[group, k, 0], z - rows[group, k, 1]
-    return d0, d1, z - rows[group, k, 2], z - rows[group, k, 3]
+def _by_squares(rows: Array, group: int, panels: Array, panel: int) -> Any:
+    t0 = t1 = t2 = t3 = zeros(rows)
+    for k in range(np.uint64(rows.shape[1] - 1)):
+        z = load(panels, (panel, k, 0))
+        d0, d1 = z - rows[group, k, 0], z - rows[group, k, 1]
+        t0, t1 = t0 + d0 * d0, t1 + d1 * d1
+        barrier()  # more differences at once overflow AVX2's registers
+        d2, d3 = z - rows[group, k, 2], z - rows[group, k, 3]
+        t2, t3 = t2 + d2 * d2, t3 + d3 * d3
+    return t0 * 0.5, t1 * 0.5, t2 * 0.5, t3 * 0.5
 
 
 @leaf
-def _entries(t: Any, nu: float) -> Any:
-    if nu == 0:
-        return half_power(capped(t))
-    exponent = capped(root(abs(t)))  # dot products can round to below 0
+def _by_absolutes(rows: Array, group: int, panels: Array, panel: int) -> Any:
+    t0 = t1 = t2 = t3 = zeros(rows)
+    for k in range(np.uint64(rows.shape[1] - 1)):
+        z = load(panels, (panel, k, 0))
+        t0, t1 = t0 + abs(z - rows[group, k, 0]), t1 + abs(z - rows[group, k, 1])
+        barrier()
+        t2, t3 = t2 + abs(z - rows[group, k, 2]), t3 + abs(z - rows[group, k, 3])
+    return t0, t1, t2, t3
+
+
+@leaf
+def _keep(sums: Any, factor: float, rooted: bool, tiles: Array, slot: int) -> None:
+    t0, t1, t2, t3 = sums
+    if factor != 1:
+        t0, t1, t2, t3 = t0 * factor, t1 * factor, t2 * factor, t3 * factor
+    if rooted:  # here, to overlap with the next panel's sums; dot products can round to below 0
+        t0, t1, t2, t3 = root(abs(t0)), root(abs(t1)), root(abs(t2)), root(abs(t3))
+    put(tiles, (0, slot, 0), t0)
+    put(tiles, (1, slot, 0), t1)
+    put(tiles, (2, slot, 0), t2)
+    put(tiles, (3, slot, 0), t3)
+
+
+@leaf
+def _entries(exponent: Any, smooth: bool) -> Any:
+    """The kernel at what `_distances` left. `smooth` means ν = 3/2."""
+    exponent = capped(exponent)
     decay = half_power(exponent)
-    return decay if nu == 0.5 else decay * (exponent * _LN2 + 1)
+    return decay * (exponent * _LN2 + 1) if smooth else decay
 
 
 @compiled
@@ -341,9 +372,20 @@ def fill_tiles(rows: Array, panels: Array, metric: _Metric, out: Array, start: i
         for group in range(len(rows)):
             _distances(rows, group, panels, first, stop, metric, tiles)
             for i in range(min(_GROUP, len(out) - _GROUP * group)):
-                for k in range(stop - first):
-                    entries = _entries(load(tiles, (i, k, 0)), metric.nu)
-                    store(out, (_GROUP * group + i, (first + k) * width), entries)
+                row = _GROUP * group + i
+                if metric.nu == 1.5:  # LLVM would leave this test inside the loop
+                    _store_row(tiles, i, first, stop, out, row, True)
+                else:
+                    _store_row(tiles, i, first, stop, out, row, False)
+
+
+@leaf
+def _store_row(
+    tiles: Array, i: int, first: int, stop: int, out: Array, row: int, smooth: bool
+) -> None:
+    for panel in range(first, stop):
+        entries = _entries(load(tiles, (i, panel - first, 0)), smooth)
+        store(out, (row, panel * tiles.shape[2]), entries)
 
 
 @compiled
@@ -373,15 +415,39 @@ def accumulate_tiles(
             begin = max(first, own)
             _distances(rows, group, panels, begin, stop, metric, tiles)
             for i in range(_GROUP):
-                row, back, weight = _GROUP * group + i, zeros(rows), weights[_GROUP * group + i]
-                for panel in range(begin, stop):
-                    entries = _entries(load(tiles, (i, panel - begin, 0)), metric.nu)
-                    put(sums, (panel - first, 0), load(sums, (panel - first, 0)) + entries * weight)
-                    if own < panel < mirrored:  # its own panel is met from both sides
-                        back = back + entries * load(weights, (panel * width,))
+                row, span = _GROUP * group + i, (first, begin, stop)
+                if metric.nu == 1.5:
+                    back = _add_row(tiles, i, span, weights, row, sums, own, mirrored, True)
+                else:
+                    back = _add_row(tiles, i, span, weights, row, sums, own, mirrored, False)
                 if first < mirrored and row < len(out):
                     out[row] += total(back)
             if (count + 1) % run == 0 or group + share[1] >= groups:
                 for panel in range(first, stop):
                     add_to(out, (panel * width,), load(sums, (panel - first, 0)))
                     put(sums, (panel - first, 0), zeros(sums))
+
+
+@leaf
+def _add_row(
+    tiles: Array,
+    i: int,
+    span: tuple[int, int, int],
+    weights: Array,
+    row: int,
+    sums: Array,
+    own: int,
+    mirrored: int,
+    smooth: bool,
+) -> Any:
+    """Add a row's weighted entries to `sums`, and return what the mirrored ones add to the row.
+
+    That leaves out its `own` panel, whose entries are met from both sides.
+    """
+    (first, begin, stop), back, weight = span, zeros(tiles), weights[row]
+    for panel in range(begin, stop):
+        entries = _entries(load(tiles, (i, panel - begin, 0)), smooth)
+        put(sums, (panel - first, 0), load(sums, (panel - first, 0)) + entries * weight)
+        if panel < mirrored and panel != own:
+            back = back + entries * load(weights, (panel * tiles.shape[2],))
+    return back

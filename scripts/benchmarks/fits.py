@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -22,6 +23,8 @@ from sklearn.preprocessing import scale
 import rayscreen
 from benchmarks.common import Array, Row, agreement, load, simulated, timed
 from rayscreen import SVR, TWSVR
+from rayscreen.compiled.tiles import DOUBLE, QUICK, SINGLE, Precision, Tiles, expand, place
+from rayscreen.deploy.kernel import KERNELS, Kernel
 
 TABLES = (
     ("power_plant", 2000),
@@ -93,6 +96,30 @@ def prediction(folder: Path) -> Iterator[Row]:
         }
 
 
+def kernel_entries(_: Path) -> Iterator[Row]:
+    """The CPU time of a kernel entry with γ = 1/d, in a fit's precisions and in predicting."""
+    names = [name for name, kind in KERNELS.items() if kind.compiled]
+    tasks = {
+        "fit, float32, quick": partial(_product, QUICK),
+        "fit, float32": partial(_product, SINGLE),
+        "fit, float64": partial(_product, DOUBLE),
+        "predict": lambda kernel, X, y: expand(kernel, X, y[:, None], X),
+    }
+    for features in (4, 8, 16, 40, 100):
+        X, y = simulated(2000, features)
+        for task, work in tasks.items():
+            runs = [partial(work, Kernel(name, 1 / features), scale(X), y) for name in names]
+            # In turns, so that a slow moment of the machine falls on all alike.
+            turns = [
+                [timeit.timeit(run, timer=time.process_time, number=1) for run in runs]
+                for _ in range(7)
+            ]
+            best = dict(zip(names, np.min(turns, axis=0), strict=True))
+            rbf = best.pop("rbf")
+            ratios = {f"{name} / rbf": seconds / rbf for name, seconds in best.items()}
+            yield {"features": features, "task": task, "rbf, ns": 1e9 * rbf / len(X) ** 2, **ratios}
+
+
 def memory(_: Path) -> Iterator[Row]:
     """The peak memory of a fresh process that makes one fit on simulated rows."""
     for family, size, features in (
@@ -147,6 +174,11 @@ def _fit_times(models: dict[str, Any], X: Array, y: Array, C: float) -> Row:
         errors.append(np.mean((model.predict(X[:CHECK_ROWS]) - y[:CHECK_ROWS]) ** 2))
     agreement(f"{len(X):,} rows", errors[0], errors[1:])
     return row
+
+
+def _product(precision: Precision, kernel: Kernel, X: Array, weights: Array) -> None:
+    points = place(kernel, X, None, precision.dtype)
+    Tiles(kernel, points, precision, 1).accumulate(points, weights[:, None], np.zeros((1, len(X))))
 
 
 def _measured_search(size: int, features: int) -> Row:
