@@ -99,7 +99,7 @@ def prediction(folder: Path) -> Iterator[Row]:
 def kernel_entries(_: Path) -> Iterator[Row]:
     """The CPU time of a kernel entry with γ = 1/d, in a fit's precisions and in predicting."""
     names = [name for name, kind in KERNELS.items() if kind.compiled]
-    tasks = {
+    tasks: dict[str, Callable[..., Any]] = {
         "fit, float32, quick": partial(_product, QUICK),
         "fit, float32": partial(_product, SINGLE),
         "fit, float64": partial(_product, DOUBLE),
