@@ -6,6 +6,7 @@ Each subcommand imports what it needs as it starts, so that `--help` and `predic
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
@@ -43,12 +44,16 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _tune(arguments: argparse.Namespace) -> int:
-    with lasting_objects():
-        from rayscreen.cli.display import Display
-        from rayscreen.runs.folder import settle_options
-        from rayscreen.runs.tune import tune
+    from rayscreen.search.engines.ray_tune.session import head_start
 
-    return 0 if tune(settle_options(_given(arguments)), Display()) else INTERRUPTED
+    on_ray = (arguments.engine or TuneOptions.engine) == "ray"
+    with head_start(arguments.address, arguments.workers) if on_ray else nullcontext():
+        with lasting_objects():
+            from rayscreen.cli.display import Display
+            from rayscreen.runs.folder import settle_options
+            from rayscreen.runs.tune import tune
+
+        return 0 if tune(settle_options(_given(arguments)), Display()) else INTERRUPTED
 
 
 def _given(arguments: argparse.Namespace) -> dict[str, Any]:

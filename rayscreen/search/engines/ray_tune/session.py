@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ import psutil
 
 from rayscreen.errors import RayscreenError
 from rayscreen.search.engines.ray_tune import settings
-from rayscreen.system.threads import available_cores
+from rayscreen.system.startup import lasting_objects
 
 if TYPE_CHECKING:
     from rayscreen.search.coordinator import Coordinator
@@ -30,6 +30,8 @@ Announce = Callable[[str], None]
 
 _NAMESPACE = "rayscreen"
 _CONNECT_SECONDS = 10
+_START_SECONDS = 300  # Ray's own waits come to less, even on a cold disk.
+_STOP_SECONDS = 30
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost")
 # Ray replaces "127.0.0.1" by the network address, where a loopback-only cluster does not listen.
 # It leaves this spelling of the same address alone.
@@ -44,6 +46,7 @@ class _Shared:
     lock: threading.Lock = field(default_factory=threading.Lock)
     stack: ExitStack = field(default_factory=ExitStack)
     users: int = 0
+    early_head: "_Head | None" = None  # started by `head_start`, and not yet in use
     forked: bool = False  # from a process that has used Ray, which then waits for lost threads
 
     def after_fork(self) -> None:
@@ -110,7 +113,7 @@ def ray_session(
         if _is_connected():
             _check_same_cluster(address)
         else:
-            _shared.stack = _open(address or os.environ.get("RAY_ADDRESS"), workers, announce)
+            _shared.stack = _open(_cluster_to_join(address), workers, announce)
         _shared.users += 1
     try:
         yield
@@ -119,6 +122,19 @@ def ray_session(
             _shared.users -= 1
             if not _shared.users:
                 _shared.stack.close()
+
+
+@contextmanager
+def head_start(address: str | None, workers: int | None) -> Iterator[None]:
+    """For the command: start now the private cluster that a `ray_session` in this block needs.
+
+    This returns at once, so that imports and preparation go on meanwhile.
+    """
+    with ExitStack() as stack:
+        if _cluster_to_join(address) is None and not _is_connected() and _obstacle() is None:
+            _shared.early_head = stack.enter_context(closing(_Head(workers)))
+            stack.callback(setattr, _shared, "early_head", None)
+        yield
 
 
 def run(
@@ -139,10 +155,15 @@ def run(
         )
 
 
+def _cluster_to_join(address: str | None) -> str | None:
+    address = address or os.environ.get("RAY_ADDRESS")
+    return None if address in ("", "local") else address
+
+
 def _open(address: str | None, workers: int | None, announce: Announce) -> ExitStack:
     with ExitStack() as stack:
         stack.enter_context(settings.environment({name: os.getenv(name) for name in _SET_BY_RAY}))
-        if address and address != "local":
+        if address:
             _join(stack, address, announce)
         else:
             _start_local(stack, workers, announce)
@@ -150,19 +171,20 @@ def _open(address: str | None, workers: int | None, announce: Announce) -> ExitS
 
 
 def _start_local(stack: ExitStack, workers: int | None, announce: Announce) -> None:
-    cores = available_cores()
-    head = stack.enter_context(_head_process(min(workers or cores, cores)))
-    stack.enter_context(settings.quiet_ray())
-    _prepare_driver(announce)
-    assert head.stdout is not None
-    started = json.loads(head.stdout.readline() or '{"error": "its head process died"}')
+    early, _shared.early_head = _shared.early_head, None
+    head = early or _Head(workers)
+    stack.callback(head.close)
+    with lasting_objects() if early else nullcontext():  # Only the command's process is ours.
+        stack.enter_context(settings.quiet_ray())
+        _prepare_driver(announce)
+    started = head.wait()
     if "error" in started:
         cause = started["error"].strip().splitlines()[0]
         raise RayscreenError(f"Ray did not start ({cause}); the local engine does not need it")
-    holder, driver = psutil.Process(head.pid), psutil.Process()
+    holder, driver = psutil.Process(head.process.pid), psutil.Process()
     check_loopback(listeners([holder, *holder.children(recursive=True)]))
     users_own = listeners([driver])
-    _connect(stack, started["address"], {"env_vars": settings.worker_home()})
+    _connect(stack, started["address"], {"env_vars": settings.worker_home(str(Path.home()))})
     check_loopback(listeners([driver]) - users_own)
     if started["dashboard"]:
         announce(f"Ray dashboard: http://{started['dashboard']} ({_how_to_get_in()})")
@@ -198,23 +220,48 @@ def _prepare_driver(announce: Announce) -> None:
     compile_solver(announce)
 
 
-@contextmanager
-def _head_process(cpus: int) -> Iterator["subprocess.Popen[str]"]:
-    with ExitStack() as stack:
-        folder = settings.make_private_folder()
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        stack.enter_context(settings.ensured_token(folder))
-        head = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("head.py"), str(cpus), folder],
-            env=os.environ | settings.local_cluster_settings(folder),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            start_new_session=True,  # Ctrl-C must reach the driver only.
-        )
-        stack.callback(head.communicate, "stop\n")
-        yield head
+class _Head:
+    """The driver's hold on head.py, with the cluster's folder and token."""
+
+    def __init__(self, workers: int | None) -> None:
+        from rayscreen.system.threads import available_cores
+
+        cpus = min(workers or available_cores(), available_cores())
+        script = Path(__file__).with_name("head.py")
+        with ExitStack() as stack:
+            folder = settings.make_private_folder()
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            stack.enter_context(settings.ensured_token(folder))
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", script, str(cpus), folder, Path.home()],
+                env=os.environ | settings.local_cluster_settings(folder),
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                **settings.OWN_SIGNALS,
+            )
+            stack.callback(self._stop)
+            self.close = stack.pop_all().close
+
+    def wait(self) -> dict[str, str]:
+        """The cluster's address and its dashboard's, or else an error."""
+        lines, answers = [], self.process.stdout
+        assert answers is not None
+        # Windows cannot wait on a pipe with a time limit, or be interrupted in a wait.
+        reader = threading.Thread(target=lambda: lines.append(answers.readline()), daemon=True)
+        reader.start()
+        for _ in range(_START_SECONDS):
+            reader.join(1)
+            if lines:
+                return json.loads(lines[0] or '{"error": "its head process died"}')
+        return {"error": f"it was not ready after {_START_SECONDS} s"}
+
+    def _stop(self) -> None:
+        try:
+            self.process.communicate(b"stop\n", _STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()  # Ray's processes share its fate.
 
 
 def _how_to_get_in() -> str:

@@ -9,6 +9,7 @@ import logging
 import os
 import secrets
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -24,6 +25,13 @@ _LONGEST_TEMP_FOLDER = 18
 # Despite its name, the first keeps Ray on loopback on every system. Under `uv run`, the second
 # stops Ray from uploading the working folder and rebuilding the environment.
 IMPORT_SETTINGS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+
+# For `Popen`: Ctrl-C and a closed terminal do not reach the new process.
+OWN_SIGNALS: dict[str, Any] = {"start_new_session": True}
+if sys.platform == "win32":
+    OWN_SIGNALS = {
+        "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
+    }
 
 _lock = threading.Lock()
 _earlier: defaultdict[str, list[str | None]] = defaultdict(list)
@@ -84,9 +92,9 @@ def local_cluster_settings(folder: Path) -> dict[str, str]:
     }
 
 
-def worker_home() -> dict[str, str]:
+def worker_home(home: str) -> dict[str, str]:
     """Variables that give workers the real home back, with its credentials and numba's cache."""
-    return dict.fromkeys(("HOME", "USERPROFILE"), str(Path.home()))
+    return dict.fromkeys(("HOME", "USERPROFILE"), home)
 
 
 def token_file() -> Path | None:
