@@ -62,6 +62,7 @@ class TextColumn:
     name: str
     categories: tuple[str, ...]
     exact: bool = False  # whether letter case and a final period tell categories apart
+    imputed: str | None = None  # the category that takes the place of a missing value
 
     @property
     def feature_names(self) -> list[str]:
@@ -93,8 +94,9 @@ class TextColumn:
 
     @cached_property
     def blank(self) -> int:
-        """The category of a missing value: the empty one, or else "None", which pandas blanks."""
-        return self._by_spelling.get("", self._by_spelling.get(self._key("None"), UNSEEN))
+        """A missing value's category: the empty one, `imputed`, or "None", which pandas blanks."""
+        stand_in = self._key("None" if self.imputed is None else self.imputed)
+        return self._by_spelling.get("", self._by_spelling.get(stand_in, UNSEEN))
 
     @cached_property
     def _by_loose_spelling(self) -> dict[str, int]:

@@ -15,20 +15,21 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from rayscreen.deploy.blend import TARGET_FUNCTIONS, Blend, Member, members_of
+from rayscreen.deploy.blend import TARGET_FUNCTIONS, Blend, Member
 from rayscreen.deploy.cells import as_seen, fold
 from rayscreen.deploy.columns import PERIODS, Column, DateColumn, NumberColumn, TextColumn
 from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.encoding import Encoding
 from rayscreen.deploy.kernel import KERNELS, Kernel, is_sparse
 from rayscreen.deploy.machine import Expansion, Machine
-from rayscreen.deploy.predictor import Predictor
+from rayscreen.deploy.predictor import Predictor, Widths
 from rayscreen.deploy.region import Region
 from rayscreen.deploy.steps import NORMS, Affine, Filter, Linear, Normalise, Split, Step, Warp
 from rayscreen.errors import RayscreenError
 from rayscreen.system.files import write_atomically
 
 FILE_NAME = "model.rayscreen"  # in a run folder
+TARGET_FOLDER = "target-"  # how each target's folder begins, in a run with several
 Arrays = dict[str, np.ndarray]
 _FORMAT_1_CONVENTIONS = {"dates": (), "durations": (), "ticks": True}
 _UNSOUND = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
@@ -48,8 +49,6 @@ _DTYPES = {"float64": np.dtype("<f8"), "int64": np.dtype("<i8")}
 
 def save(predictor: Predictor, path: str | os.PathLike[str]) -> None:
     """Write the model file, replacing any old one only when the new one is complete."""
-    if any(m.machine.expansion.kernel.function for m in members_of(predictor.machine)):
-        raise RayscreenError("a callable kernel cannot be saved: a model file holds no code")
     model, arrays = _describe(predictor)
     try:
         _predictor(model, dict(arrays))  # Never write what `load` would refuse.
@@ -60,8 +59,9 @@ def save(predictor: Predictor, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Predictor:
     """Read a model file, or that of a run folder."""
-    if Path(path).is_dir():
-        path = Path(path, FILE_NAME)
+    path, *others = model_files(Path(path))
+    if others:
+        raise RayscreenError(f"this run has a model for each target: choose one, such as {path}")
     try:
         return _predictor(*_read(path))
     except RayscreenError:
@@ -69,6 +69,16 @@ def load(path: str | os.PathLike[str]) -> Predictor:
     except _UNSOUND as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise RayscreenError(f"{path} is not a valid model file: {cause[:200]}") from error
+
+
+def model_files(path: Path) -> list[Path]:
+    """The file itself, that of a run folder, or those of its targets in their order."""
+    if not path.is_dir():
+        return [path]
+    folders = [each for each in path.glob(f"{TARGET_FOLDER}[0-9]*-*") if each.is_dir()]
+    folders.sort(key=lambda each: (each.name.index("-", len(TARGET_FOLDER)), each.name))
+    is_single = (path / FILE_NAME).exists() or not folders
+    return [folder / FILE_NAME for folder in ([path] if is_single else folders)]
 
 
 def _write(path: str | os.PathLike[str], model: dict[str, Any], arrays: Arrays) -> None:
@@ -161,6 +171,9 @@ def _describe(predictor: Predictor) -> tuple[dict[str, Any], Arrays]:
         "radius": None if region is None else region.radius,
         "metadata": predictor.metadata,
     }
+    if predictor.widths is not None:
+        model["widths"] = _describe_step(predictor.widths.curve, arrays)
+        arrays["scores"] = predictor.widths.scores
     if isinstance(machine, Machine):
         return model | _describe_machine(machine), arrays | _machine_arrays(machine)
     return model | {"members": [_describe_member(m, arrays) for m in machine.members]}, arrays
@@ -227,13 +240,25 @@ def _predictor(model: Any, arrays: Arrays) -> Predictor:
     encoding = _encoding(model, arrays)
     spread = None if model["spread"] is None else _number(model, "spread", least=0)
     region = None if model["radius"] is None else _region(model, arrays, encoding.width)
-    errors = _array(arrays, "errors", (None,)) if "errors" in arrays else None
-    if errors is not None:
-        _require(len(errors) and (np.diff(errors, prepend=0) >= 0).all(), "errors are not sorted")
+    errors = _sorted(arrays, "errors") if "errors" in arrays else None
+    widths = _widths(model["widths"], arrays, errors) if "widths" in model else None
     target, metadata = _typed(model, "target", str), _typed(model, "metadata", dict)
     classes = None if model["classes"] is None else _classes(_typed(model, "classes", list))
     machine = (_blend if "members" in model else _machine)(model, arrays, encoding.width, classes)
-    return Predictor(encoding, machine, target, spread, errors, region, metadata)
+    return Predictor(encoding, machine, target, spread, errors, region, metadata, widths)
+
+
+def _sorted(arrays: Arrays, name: str) -> np.ndarray:
+    array = _array(arrays, name, (None,))
+    _require(len(array) and (np.diff(array, prepend=0) >= 0).all(), f"{name} are not sorted")
+    return array
+
+
+def _widths(entry: Any, arrays: Arrays, errors: np.ndarray | None) -> Widths:
+    curve, scores = _step(entry, arrays, 1)[0], _sorted(arrays, "scores")
+    if not isinstance(curve, Warp) or errors is None or len(errors) != len(scores):
+        raise ValueError("the intervals' widths do not fit their errors")
+    return Widths(curve, scores)
 
 
 def _encoding(model: Any, arrays: Arrays) -> Encoding:
@@ -261,7 +286,8 @@ def _column(entry: Any) -> Column:
         exact = "exact" in entry and _typed(entry, "exact", bool)
         categories = _texts(entry, "categories", as_seen if exact else fold)
         _require(categories, f"column {name!r} has no categories")
-        return TextColumn(name, categories, exact)
+        imputed = None if entry.get("imputed") is None else _typed(entry, "imputed", str)
+        return TextColumn(name, categories, exact, imputed)
     if kind == "date":
         first, cycles = _number(entry, "first"), _texts(entry, "cycles")
         _require(set(cycles) <= set(PERIODS), f"column {name!r} has an unknown cycle")

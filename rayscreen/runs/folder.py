@@ -15,7 +15,7 @@ from types import GenericAlias
 from typing import Any, TypeVar, get_origin, get_type_hints
 
 from rayscreen.deploy.cells import listing
-from rayscreen.deploy.modelfile import FILE_NAME
+from rayscreen.deploy.modelfile import FILE_NAME, TARGET_FOLDER
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.options import TuneOptions, resumed_options
 from rayscreen.search import log
@@ -29,7 +29,7 @@ PREDICTIONS = "predictions.csv"
 MODEL = FILE_NAME
 REPORT = "report.html"
 NESTED = "nested"  # holds a numbered folder for the search of each outer fold
-TARGET = "target-"  # starts the name of each run folder of a command with several targets
+TARGET = TARGET_FOLDER  # starts the name of each run folder of a command with several targets
 
 DEFAULT_PARENT = Path("runs")
 _RAY_JOB_COPY = "/runtime_resources/working_dir_files/"

@@ -1,40 +1,54 @@
 """From a fitted scikit-learn object to a `Predictor` and its file."""
 
 import os
+import warnings
+from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
-from sklearn.cluster import KMeans
+import pandas as pd
+from sklearn import svm
 from sklearn.compose import TransformedTargetRegressor
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils import _safe_indexing
 
 from rayscreen.deploy import modelfile
-from rayscreen.deploy.blend import Member, blend
-from rayscreen.deploy.columns import NumberColumn
+from rayscreen.deploy.blend import TARGET_FUNCTIONS, Member, blend
 from rayscreen.deploy.conventions import Conventions
-from rayscreen.deploy.encoding import Encoding
-from rayscreen.deploy.kernel import dense
+from rayscreen.deploy.kernel import KERNELS, Kernel, dense
+from rayscreen.deploy.machine import Expansion, Machine
 from rayscreen.deploy.predictor import Predictor
-from rayscreen.deploy.region import Region, nearest_distance
 from rayscreen.errors import RayscreenError
 from rayscreen.models.base import ScreenedEstimator
-from rayscreen.runs.encoder import TableEncoder, TargetScaler, numbered_names
+from rayscreen.runs.calibration import fit_region, fit_widths
+from rayscreen.runs.encoder import TargetScaler
+from rayscreen.runs.probe import made_up_values
+from rayscreen.runs.transformers import (
+    SCALERS,
+    Translation,
+    centre_and_scale,
+    fitted_part,
+    flattened,
+    refusal,
+    translate,
+)
 from rayscreen.search.pipeline import feature_steps, unwrap
 
-_SUPPORTED = (
-    "a model file holds one of rayscreen's estimators, optionally after one StandardScaler or "
-    "TableEncoder, and inside a TransformedTargetRegressor with a StandardScaler"
+_LIBSVM = (svm.SVR, svm.NuSVR, svm.SVC, svm.NuSVC)
+_OTHER_MODELS = (
+    "end the pipeline in one of rayscreen's estimators, or in scikit-learn's SVR, NuSVR, SVC or "
+    "NuSVC, with one target a file"
 )
-
-# The region that the training rows occupy
-_MOST_ROWS = 6_000
-_MOST_CELLS = 2**23
-_MOST_CENTRES = 200
-_ROWS_PER_CENTRE = 8
-_INSIDE_SHARE = 0.99
-_SLACK = 1.2
-_LEAST_MARGIN = 0.2
+_OTHER_TARGETS = (
+    "a target may pass func=np.log with inverse_func=np.exp, or np.log1p with np.expm1, and then "
+    "a scaler"
+)
+_CHECKED_ROWS = 500
+# As shares of the predictions' spread. A pipeline that is given float32 also computes in it.
+_TOLERANCE, _SINGLE_TOLERANCE = 1e-6, 1e-3
+_MOST_CORRELATION = 0.3  # between residuals and the predictions that they imply
 
 
 def save(
@@ -48,11 +62,18 @@ def save(
     """Write a fitted estimator, pipeline or search as a model file for `rayscreen.load`.
 
     The training rows `X` add the flag for far rows, and out-of-fold `residuals` add intervals.
-    The training target `y` gives its name, and the spread by which an export is checked.
+    The training target `y` gives its name, and lets the intervals' width follow the prediction.
     """
     name = getattr(y, "name", None)
-    target = "" if name is None else str(name)
-    predictor = build_predictor(fitted, features=X, y=y, target=target, residuals=residuals)
+    predictor = build_predictor(
+        fitted,
+        features=X,
+        y=y,
+        target="" if name is None else str(name),
+        residuals=residuals,
+        predictions=_implied_predictions(y, residuals),
+    )
+    _check(predictor, fitted, X)
     modelfile.save(predictor, path)
 
 
@@ -69,138 +90,191 @@ def build_predictor(
 ) -> Predictor:
     """`fitted` is one model, or a list of (model, weight) whose encodings are equal.
 
-    `features` and `y` are the training data. `residuals` are in the target's units, and belong to
-    the out-of-fold `predictions`.
+    `features` and `y` are the training data. `residuals` are in the target's units, NaN where no
+    fold predicted a row, and belong to the out-of-fold `predictions`.
     """
     members = []
     for model, weight in fitted if isinstance(fitted, list) else [(fitted, 1.0)]:
-        steps, member = _unwrap(model)
-        encoding = _encoding(steps)
-        members.append(replace(member, steps=getattr(steps[0], "steps_", ()), weight=float(weight)))
-    machine = blend(members)
+        translation, member = _translated(model)
+        members.append(replace(member, steps=translation.steps, weight=float(weight)))
+    machine, encoding = blend(members), translation.encoding
     encoding = replace(encoding, conventions=conventions or encoding.conventions)
     is_regression = machine.classes is None
     if residuals is not None and not is_regression:
         raise RayscreenError("a classifier has no prediction intervals, so it takes no residuals")
+    errors = np.abs(_flat([] if residuals is None else residuals))
+    known, widths = ~np.isnan(errors), None
+    if predictions is not None and known.any():
+        widths = fit_widths(_flat(predictions)[known], errors[known])
     return Predictor(
         encoding,
         machine,
         target,
-        spread=float(np.std(np.asarray(y, float))) if is_regression and y is not None else None,
-        errors=None if residuals is None else _sorted_errors(residuals),
+        spread=float(np.std(_flat(y))) if is_regression and y is not None else None,
+        errors=np.sort(errors[known]) if known.any() else None,
         region=None if features is None else fit_region(encoding, features),
         metadata=metadata or {},
+        widths=widths,
     )
 
 
-def _sorted_errors(residuals: Any) -> np.ndarray | None:
-    """NaN marks a row that no fold predicted."""
-    errors = np.abs(np.asarray(residuals, dtype=np.float64)).ravel()
-    errors = np.sort(errors[~np.isnan(errors)])
-    return errors if len(errors) else None
+def _flat(values: Any) -> np.ndarray:
+    return np.asarray(values, dtype=np.float64).ravel()
 
 
-def _unwrap(fitted: Any) -> tuple[list[Any], Member]:
-    """The steps that the features pass, the estimator last, and its machine in target units."""
+def _implied_predictions(y: Any, residuals: Any) -> np.ndarray | None:
+    """What the folds predicted, if the residuals have signs and are in the order of `y`."""
+    if y is None or residuals is None or np.size(y) != np.size(residuals):
+        return None
+    if not pd.api.types.is_numeric_dtype(pd.Series(np.ravel(y)).infer_objects()):
+        return None
+    target, signed = pd.Series(_flat(y)), pd.Series(_flat(residuals))
+    if not (signed.min() < 0 < signed.max() and target.std() > 0 and signed.std() < np.inf):
+        return None
+    # y − prediction rises with y, so the user may have subtracted either way.
+    signed *= np.copysign(1, signed.cov(target))
+    implied = target - signed
+    is_unrelated = abs(signed.cov(implied)) < _MOST_CORRELATION * signed.std() * implied.std()
+    return implied.to_numpy() if is_unrelated else None
+
+
+def _translated(fitted: Any) -> tuple[Translation, Member]:
+    transformers, final, on_target = _unwrap(fitted)
+    member = Member(_machine(final))
+    for transformer in reversed(flattened(on_target)):
+        member = _in_target_units(member, transformer)
+    return translate(transformers, final), member
+
+
+def _unwrap(fitted: Any) -> tuple[list[Any], Any, list[Any]]:
+    """The transformers of the features, the estimator, and the transformers of the target."""
     wrappers, final = unwrap(fitted, subclasses=True)
-    on_target = [each for each in wrappers if isinstance(each, TransformedTargetRegressor)]
-    for wrapper in on_target:
-        _fitted(wrapper, "regressor_")
-    if isinstance(final, ScreenedEstimator):
-        steps, machine = [final], Member(_fitted(final, "machine_"))
-    elif not hasattr(final, "refit"):
-        raise _unsupported(final)
-    elif final.refit:
-        steps, machine = _unwrap(_fitted(final, "best_estimator_"))
-    else:
+    on_target = [
+        fitted_part(wrapper, "transformer_")
+        for wrapper in wrappers
+        if isinstance(wrapper, TransformedTargetRegressor)
+    ]
+    transformers = feature_steps(fitted, subclasses=True)
+    if not hasattr(final, "refit"):
+        return transformers, final, on_target
+    if not final.refit:
         raise RayscreenError("a search with refit=False has no model to save")
-    for wrapper in reversed(on_target):
-        machine = _in_target_units(machine, wrapper)
-    return feature_steps(fitted, subclasses=True) + steps, machine
+    inner, final, inner_target = _unwrap(fitted_part(final, "best_estimator_"))
+    return transformers + inner, final, on_target + inner_target
 
 
-def _in_target_units(member: Member, wrapper: TransformedTargetRegressor) -> Member:
-    if wrapper.transformer is None and wrapper.func is None:
+def _machine(estimator: Any) -> Machine:
+    if not isinstance(estimator, ScreenedEstimator) and type(estimator) not in _LIBSVM:
+        raise refusal(estimator, _OTHER_MODELS)
+    if callable(estimator.kernel):
+        raise RayscreenError("a callable kernel cannot be saved: a model file holds no code")
+    if estimator.kernel not in KERNELS:
+        raise refusal(estimator, f"choose a kernel other than {estimator.kernel!r}")
+    if getattr(estimator, "break_ties", False) and len(fitted_part(estimator, "classes_")) > 2:
+        raise refusal(estimator, "set break_ties=False")
+    return (
+        _from_libsvm(estimator)
+        if type(estimator) in _LIBSVM
+        else fitted_part(estimator, "machine_")
+    )
+
+
+def _from_libsvm(estimator: Any) -> Machine:
+    duals, intercepts = dense(fitted_part(estimator, "dual_coef_")), estimator.intercept_
+    classes, weights = getattr(estimator, "classes_", None), duals.T
+    if classes is not None:
+        # A vector has a row of `duals` for each class but its own.
+        own = np.repeat(np.arange(len(classes)), estimator.n_support_)[:, None]
+        first, second = np.triu_indices(len(classes), 1)
+        weights = duals[second - 1].T * (own == first) + duals[first].T * (own == second)
+        if len(classes) == 2:  # scikit-learn reverses LIBSVM's sign
+            weights, intercepts = -weights, -intercepts
+    # Only `_gamma` has the number that "scale" stood for.
+    kernel = Kernel(estimator.kernel, float(estimator._gamma), estimator.degree, estimator.coef0)
+    vectors = estimator.support_ if kernel.name == "precomputed" else estimator.support_vectors_
+    if kernel.name == "linear":
+        vectors, weights = None, vectors.T @ weights
+    expansion = Expansion(kernel, vectors, np.ascontiguousarray(weights), intercepts)
+    return Machine(expansion, "mean" if classes is None else "sign", classes)
+
+
+def _in_target_units(member: Member, transformer: Any) -> Member:
+    """The member, with the transformer undone on its predictions."""
+    kind, expansion = type(transformer), member.machine.expansion
+    if kind is FunctionTransformer and transformer.inverse_func is None:
         return member
-    scaler, expansion = wrapper.transformer_, member.machine.expansion
     if member.machine.classes is not None or member.function != "plain":
-        raise _unsupported(scaler)
-    if type(scaler) is TargetScaler:
-        centre, scale, function = scaler.mean_, scaler.scale_, scaler.function
-    elif type(scaler) is StandardScaler:
-        (centre, scale), function = _centre_and_scale(scaler), "plain"
+        raise refusal(transformer, _OTHER_TARGETS)
+    if kind is FunctionTransformer:
+        for name, function in TARGET_FUNCTIONS.items():
+            if transformer.inverse_func is function.inverse:
+                return replace(member, function=name)
+    if kind is TargetScaler:
+        centre, scale, name = transformer.mean_, transformer.scale_, transformer.function
+    elif kind in SCALERS:
+        (centre, scale), name = centre_and_scale(transformer), "plain"
     else:
-        raise _unsupported(scaler)
+        raise refusal(transformer, _OTHER_TARGETS)
     weights, intercepts = expansion.weights * scale, expansion.intercepts * scale + centre
     expansion = replace(expansion, weights=weights, intercepts=intercepts)
-    return Member(replace(member.machine, expansion=expansion), function=function)
+    return Member(replace(member.machine, expansion=expansion), function=name)
 
 
-def _encoding(steps: list[Any]) -> Encoding:
-    first, transformers = steps[0], steps[:-1]
-    for step in transformers:
-        if type(step) is not StandardScaler and not isinstance(step, TableEncoder):
-            raise _unsupported(step)
-    if len(transformers) > 1:
-        chain = " then ".join(type(step).__name__ for step in transformers)
-        raise RayscreenError(f"{chain} cannot be saved: {_SUPPORTED}")
-    if isinstance(first, TableEncoder):
-        return _fitted(first, "encoding_")
-    width = _fitted(first, "n_features_in_")
-    named = hasattr(first, "feature_names_in_")
-    names = first.feature_names_in_ if named else numbered_names(width)
-    centre, scale = _centre_and_scale(first) if transformers else (np.zeros(width), np.ones(width))
-    columns = tuple(NumberColumn(str(name)) for name in names)
-    return Encoding(columns, np.full(width, np.nan), centre, scale, named)
+def _check(predictor: Predictor, fitted: Any, X: Any) -> None:
+    """Compare with the original's predictions, on made-up rows and on some of `X`."""
+    rows = _made_up_rows(predictor, _translated(fitted)[0])
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # they would be about rows that are not the user's
+        _compare(predictor, fitted, rows, fitted.predict(rows), _TOLERANCE)
+        expected = None
+        # The predictor takes forms of table that scikit-learn does not.
+        with suppress(ValueError, TypeError):
+            if hasattr(X, "shape"):
+                rows = _safe_indexing(X, np.arange(0, X.shape[0], 1 + X.shape[0] // _CHECKED_ROWS))
+                expected = fitted.predict(rows)
+    if expected is not None:
+        is_single = np.float32 in list(
+            X.dtypes if hasattr(X, "dtypes") else [getattr(X, "dtype", None)]
+        )
+        _compare(predictor, fitted, rows, expected, _SINGLE_TOLERANCE if is_single else _TOLERANCE)
 
 
-def _centre_and_scale(scaler: StandardScaler) -> tuple[np.ndarray, np.ndarray]:
-    centre = scaler.mean_ if scaler.with_mean else np.zeros(scaler.n_features_in_)
-    scale = scaler.scale_ if scaler.with_std else np.ones(scaler.n_features_in_)
-    return np.array(centre, np.float64), np.array(scale, np.float64)
+def _made_up_rows(predictor: Predictor, translation: Translation) -> Any:
+    values = made_up_values(predictor)
+    encoding = predictor.encoding
+    # A column that the model leaves unused holds 0 or its first category.
+    table: dict[str, Any] = {
+        name: [(*categories, 0.0)[0]] * len(values)
+        for name, categories in translation.inputs.items()
+    }
+    used = np.bincount(encoding.owners, np.isfinite(encoding.scale)) > 0
+    for column, cells in compress(zip(encoding.columns, values.T, strict=True), used):
+        if column.kind == "text":  # the pipeline may refuse an unseen one, so -1 is the last
+            categories = pd.Series(translation.inputs[column.name]).to_numpy()
+            table[column.name] = categories[cells.astype(int)]
+        else:
+            table[column.name] = pd.to_datetime(cells, unit="s") if column.kind == "date" else cells
+    frame = pd.DataFrame(table)
+    return frame if encoding.named else frame.to_numpy()
 
 
-def _fitted(estimator: Any, attribute: str) -> Any:
-    if not hasattr(estimator, attribute):
-        raise RayscreenError(f"this {type(estimator).__name__} is not fitted yet: call fit first")
-    return getattr(estimator, attribute)
-
-
-def _unsupported(step: Any) -> RayscreenError:
-    library = type(step).__module__.partition(".")[0]
-    return RayscreenError(f"{library}'s {type(step).__name__} cannot be saved: {_SUPPORTED}")
-
-
-def fit_region(encoding: Encoding, data: Any) -> Region:
-    """Describe half of a sample, and see how far the other half strays, as new rows would."""
-    values = encoding.read(data)
-    size = max(min(_MOST_ROWS, _MOST_CELLS // encoding.width), 100)
-    rows = np.random.default_rng(0).permutation(values.shape[0])[:size]
-    sample = encoding.encode(dense(values[rows]))
-    known, new = sample[::2], sample[1::2] if len(sample) > 1 else sample
-    centres = _cluster(known)
-    radius = _reach(nearest_distance(new, centres))
-    low, high = _extremes(encoding, values)
-    ranges = np.where(high > low, high - low, 1.0)
-    overshoots = np.maximum(known.min(axis=0) - new, new - known.max(axis=0)) / ranges
-    margins = max(_reach(overshoots.max(axis=1)), _LEAST_MARGIN) * ranges
-    return Region(centres, radius, low - margins, high + margins)
-
-
-def _reach(strays: np.ndarray) -> float:
-    return _SLACK * float(np.quantile(strays, _INSIDE_SHARE, method="higher"))
-
-
-def _cluster(rows: np.ndarray) -> np.ndarray:
-    distinct = np.unique(rows, axis=0)
-    count = min(_MOST_CENTRES, len(distinct) // _ROWS_PER_CENTRE or 1)
-    clusters = KMeans(count, init="random", n_init=1, max_iter=10, random_state=0)
-    return clusters.fit(distinct).cluster_centers_
-
-
-def _extremes(encoding: Encoding, values: Any) -> tuple[np.ndarray, np.ndarray]:
-    low, high = np.full(encoding.width, np.inf), np.full(encoding.width, -np.inf)
-    for start, block in encoding.blocks(values):
-        features = encoding.encode(block, start)
-        low, high = np.minimum(low, features.min(axis=0)), np.maximum(high, features.max(axis=0))
-    return low, high
+def _compare(predictor: Predictor, fitted: Any, rows: Any, expected: Any, tolerance: float) -> None:
+    machine, expected = predictor.machine, np.ravel(expected)
+    outputs = machine.expansion(predictor.encoding.transform(rows))
+    found = machine.decide(outputs)
+    if machine.classes is None:
+        spread = max(predictor.spread or 0.0, expected.std(), 1e-3 * np.abs(expected).max())
+        differs = ~np.isclose(
+            found, expected, rtol=tolerance, atol=tolerance * spread, equal_nan=True
+        )
+    else:
+        margins = np.abs(machine.margins(outputs))
+        differs = (found != expected) & (margins > tolerance * margins.mean()).all(axis=1)
+    if differs.any():
+        at = differs.argmax()
+        raise RayscreenError(
+            f"nothing was saved, as the file would predict {found[at]} for a row where this "
+            f"{type(fitted).__name__} predicts {expected[at]}: replace any subclass with "
+            "scikit-learn's own class, and write every missing value as NaN"
+        )

@@ -1,14 +1,17 @@
 """A synthetic table, and predictors with random weights that need no solver."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
+from rayscreen.deploy.blend import TARGET_FUNCTIONS, Blend, Member
 from rayscreen.deploy.kernel import Kernel
 from rayscreen.deploy.machine import Expansion, Machine
-from rayscreen.deploy.predictor import Predictor
+from rayscreen.deploy.predictor import Predictor, Widths
 from rayscreen.deploy.steps import Affine, Filter, Linear, Normalise, Split, Warp, apply_steps
+from rayscreen.runs.calibration import fit_region
 from rayscreen.runs.encoder import TableEncoder
-from rayscreen.runs.package import fit_region
 
 
 def shop_table(n_rows=200, seed=0):
@@ -86,3 +89,17 @@ def random_predictor(frame, kernel="rbf", rule="mean", classes=None, n_vectors=2
         region=fit_region(encoding, frame),
         metadata={"note": "<b>é</b>"},
     )
+
+
+def random_blend(frame, kernel="rbf", n_vectors=20):
+    """Every kind of step and function of the target, and intervals of several widths."""
+    model = random_predictor(frame, kernel, n_vectors=n_vectors)
+    steps, expansion = every_step(model.encoding.width), model.machine.expansion
+    if kernel == "linear":
+        stepped = replace(expansion, weights=expansion.weights[:5])
+    else:
+        stepped = replace(expansion, vectors=apply_steps(steps, expansion.vectors))
+    members = [Member(model.machine, (), name, 0.1) for name in TARGET_FUNCTIONS]
+    members.append(Member(Machine(stepped, "mean"), steps, weight=0.6))
+    curve = Warp(*np.array([[[-1.0], [0]], [[0], [2]], [[0.5], [-0.2]]]), np.ones(1))
+    return replace(model, machine=Blend(tuple(members)), widths=Widths(curve, model.errors / 9))

@@ -16,7 +16,7 @@ from scipy import sparse
 from rayscreen.deploy.kernel import KERNELS
 from rayscreen.deploy.modelfile import MAX_FILE_BYTES, load, save
 from rayscreen.errors import RayscreenError
-from tests.deploy.samples import random_predictor, shop_table
+from tests.deploy.samples import random_blend, random_predictor, shop_table
 
 FIXTURES = Path(__file__).parent / "format1"
 FRAME, _ = shop_table(40)
@@ -47,6 +47,7 @@ def seal(text, arrays):
     return body + hashlib.sha256(body).digest()
 
 
+NORMALISE = {"kind": "normalise", "norm": "l1", "centred": False}
 SPARSE_MODEL = with_expansion(MODEL, vectors=sparse.csr_array(MODEL.machine.expansion.vectors))
 
 
@@ -56,6 +57,7 @@ SPARSE_MODEL = with_expansion(MODEL, vectors=sparse.csr_array(MODEL.machine.expa
         *(random_predictor(FRAME, kernel) for kernel in KERNELS),
         random_predictor(FRAME, n_vectors=0),
         SPARSE_MODEL,
+        random_blend(FRAME),
     ],
 )
 def test_a_regressor_comes_back_the_same(model, path):
@@ -162,6 +164,7 @@ ODD_VALUES = [None, True, -1, 0, 2, 10**400, 1e308, np.nan, "", "text", "int64",
     [
         SPARSE_MODEL,
         random_predictor(FRAME, "precomputed"),
+        random_blend(FRAME, n_vectors=2),
         random_predictor(FRAME, "poly", "nearest", ["a", "b", "c"], n_vectors=3),
     ],
 )
@@ -187,6 +190,23 @@ def test_nonsense_under_a_good_checksum_is_refused_or_predicts(model, path):
         except RayscreenError:
             refused += 1
     assert 200 < refused < 400
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda members: members * 21, "more than 100 members"),
+        (lambda members: members[:1] * 2, "it has no 'weights"),
+        (lambda members: [members[0] | {"steps": [NORMALISE] * 101}], "more than 100 steps"),
+    ],
+)
+def test_a_small_file_cannot_ask_for_much_work(change, message, path):
+    save(random_blend(FRAME), path)
+    header, arrays = unseal(path.read_bytes())
+    header["model"]["members"] = change(header["model"]["members"])
+    path.write_bytes(seal(json.dumps(header).encode(), arrays))
+    with pytest.raises(RayscreenError, match=message):
+        load(path)
 
 
 def test_a_model_that_could_not_be_loaded_is_not_saved(path):

@@ -18,7 +18,7 @@ from rayscreen.runs.encoder import TableEncoder
 from rayscreen.runs.export import graph as onnx_model
 from rayscreen.runs.export.write import check_export, export_onnx, open_session
 from rayscreen.runs.package import build_predictor
-from tests.deploy.samples import random_predictor, shop_table
+from tests.deploy.samples import Stepped, random_blend, random_predictor, shop_table
 
 FRAME, Y = shop_table(80)
 FRESH, _ = shop_table(50, seed=1)
@@ -31,13 +31,13 @@ def path(tmp_path):
     return tmp_path / "model.onnx"
 
 
-def run(path, frame):
+def run(path, frame, outputs=0):
     inputs = {}
     for name, cells in frame.items():
         if cells.dtype.kind == "M":
             cells = (cells - pd.Timestamp(0)).dt.total_seconds()
         inputs[name] = (cells if cells.dtype.kind == "f" else cells.fillna("")).to_numpy()[:, None]
-    return open_session(path).run(None, inputs)[0]
+    return open_session(path).run(None, inputs)[outputs]
 
 
 def with_kernel(model, kernel):
@@ -150,3 +150,22 @@ def test_without_the_extra_the_error_says_what_to_install(path):
     result = subprocess.run([sys.executable, "-c", script, source, path], capture_output=True)
     assert b"RayscreenError: ONNX export needs onnx" in result.stderr
     assert b"rayscreen[onnx]" in result.stderr
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear", "matern12"])
+def test_a_blend_is_exported_with_its_intervals(kernel, path):
+    model = random_blend(FRAME, kernel)
+    export_onnx(model, path, coverage=0.8)
+    onnx.checker.check_model(path, full_check=True)
+    for rows in (FRESH, FRESH[:0]):
+        expected = model.predict(rows), *model.predict_interval(rows, 0.8)
+        assert_allclose(run(path, rows, slice(None)), expected, rtol=1e-9, strict=True)
+    export_onnx(model := replace(model, widths=None), path, coverage=0.8)
+    assert_allclose(run(path, FRESH, slice(1, 3)), model.predict_interval(FRESH, 0.8))
+
+
+def test_a_blend_of_classifiers_is_exported(path):
+    y = pd.qcut(Y, 3, labels=False)
+    members = [(make_pipeline(Stepped(), each).fit(FRAME, y), 0.5) for each in (SVC(), TWSVM())]
+    export_onnx(model := build_predictor(members), path)
+    assert run(path, FRESH).tolist() == model.predict(FRESH).tolist()

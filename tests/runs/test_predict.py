@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 from sklearn.pipeline import Pipeline
 
 from rayscreen import SVC, SVR, load
@@ -12,6 +13,7 @@ from rayscreen.cli.main import main
 from rayscreen.deploy.modelfile import save
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.encoder import TableEncoder
+from rayscreen.runs.folder import target_folders
 from rayscreen.runs.package import build_predictor
 from rayscreen.runs.predict import PredictJob, predict_file
 from rayscreen.runs.tables.read import read_table
@@ -37,7 +39,9 @@ def train(folder, estimator, roles):
     fitted = Pipeline([("encode", TableEncoder()), ("model", estimator)]).fit(X, y)
     residuals = None if roles.classification else y - fitted.predict(X)
     known = {"conventions": dataset.conventions, "metadata": {"layout": dataset.layout}}
-    predictor = build_predictor(fitted, features=X, y=y, residuals=residuals, **known)
+    predictor = build_predictor(
+        fitted, features=X, y=y, target=dataset.target_name, residuals=residuals, **known
+    )
     save(predictor, folder / "model.rayscreen")
     return folder / "model.rayscreen"
 
@@ -146,3 +150,53 @@ def test_predicting_imports_nothing_that_training_needs(job):
     )
     command = [sys.executable, "-c", code, "predict", job.model, job.data, "--out", job.out]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_true_values_are_scored_where_the_file_has_them(job):
+    FRAME.assign(y=FRAME.y.mask(FRAME.index < 4)).to_csv(
+        job.data, index=False, sep=";", decimal=","
+    )
+    predict_file(replace(job, coverage=0.5), (notes := []).append)
+    out, y = pd.read_csv(job.out)[4:], FRAME.y[4:]
+    rmse, mae, r2 = (
+        score(y, out.prediction)
+        for score in (root_mean_squared_error, mean_absolute_error, r2_score)
+    )
+    assert notes[-1] == (
+        f"Against the file's 36 true values of 'y': RMSE {rmse:.4g}, MAE {mae:.4g}, R² {r2:.4g}; "
+        f"{y.between(out.lower, out.upper).mean():.1%} lie in their intervals."
+    )
+
+
+@pytest.mark.parametrize("cell", [None, "pending"])
+def test_without_true_values_there_is_no_score(job, cell):
+    FRAME.assign(y=cell).to_csv(job.data, index=False)
+    assert predict_file(job, (notes := []).append) == 40
+    assert ["No score" in note for note in notes] == [True] * bool(cell)
+
+
+def test_a_classifier_is_scored_by_its_accuracy(job, tmp_path):
+    model = train(tmp_path, SVC(), Roles("city", classification=True))
+    FRAME.replace("Köln", "KÖLN").to_csv(job.data, index=False)
+    predict_file(replace(job, model=model), (notes := []).append)
+    assert notes[-1].endswith(f"'city': accuracy {load(model).score(FRAME, FRAME.city):.4g}.")
+
+
+def test_a_run_with_several_targets_gives_columns_for_each(job, tmp_path):
+    models = {}
+    folders = target_folders(tmp_path, ["other"] * 8 + ["size", "y"])[8:]
+    for folder, target, drop in zip(folders, ["size", "y"], [("day",), ()], strict=True):
+        folder.mkdir()
+        models[target] = train(folder, SVR(), Roles(target, drop=drop, other_targets=("size", "y")))
+    predict_file(replace(job, model=tmp_path, coverage=0.9, keep=("y:city",)), (notes := []).append)
+    out = pd.read_csv(job.out)
+    assert list(out)[:3] == ["y", "size", "city"]
+    for note, (target, path) in zip(notes, models.items(), strict=True):
+        expected = load(path).predict(FRAME), *load(path).predict_interval(FRAME)
+        names = [f"{name}_{target}" for name in ("prediction", "lower", "upper")]
+        np.testing.assert_allclose(out[names].T, expected)
+        assert f"40 true values of {target!r}" in note
+    with pytest.raises(RayscreenError, match="is the model file"):
+        predict_file(replace(job, model=tmp_path, out=models["y"]))
+    with pytest.raises(RayscreenError, match="a model for each target"):
+        load(tmp_path)

@@ -1,28 +1,23 @@
 """A predictor as one ONNX model: an input for each column, and the output `prediction`."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
 from itertools import product
-from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from rayscreen import __version__
+from rayscreen.deploy.blend import members_of
 from rayscreen.deploy.cells import MISSING_WORDS, as_text, fold, numbers_among
 from rayscreen.deploy.columns import PERIODS, UNSEEN, WEEKEND_PHASES, Column, DateColumn, TextColumn
 from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.encoding import Encoding
-from rayscreen.deploy.kernel import LARGEST_EXPONENT, Kernel, common_centre, dense, squared_norms
-from rayscreen.deploy.machine import Expansion, Machine
-from rayscreen.deploy.predictor import Predictor
+from rayscreen.deploy.predictor import Predictor, conformal
 from rayscreen.errors import RayscreenError
-
-DOUBLE = TensorProto.DOUBLE
+from rayscreen.runs.export.nodes import DOUBLE, KERNEL_NODES, Graph, machine_nodes, step_nodes
 
 # The first operator set with RegexFullMatch, which matches the categories.
 OPSET = 20
@@ -31,49 +26,19 @@ BLOCK_ENTRIES = 2**19
 # Protocol buffers stop at 2 GiB; the rest is left for the nodes.
 MAX_CONSTANT_BYTES = 1900 * 2**20
 
+Results = dict[str, tuple[str, int, list]]  # each output's value, type and shape
+
 # What `str.split` splits on, in RE2's syntax.
 _SPACE = r"[\t-\r\x1c-\x1f\x85\p{Z}]"
 
 
-@dataclass(frozen=True)
-class Graph:
-    """Collects nodes from nested expressions. Every name that it makes up starts with `prefix`."""
-
-    prefix: str
-    nodes: list[onnx.NodeProto] = field(default_factory=list)
-    constants: list[TensorProto] = field(default_factory=list)
-    counter: Iterator[int] = field(default_factory=itertools.count)
-
-    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node and name its output. An input that is not a name becomes a constant."""
-        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
-        output = self.new_name()
-        self.nodes.append(helper.make_node(operator, names, [output], **attributes))
-        return output
-
-    def constant(self, value: Any) -> str:
-        name = self.new_name()
-        self.constants.append(numpy_helper.from_array(np.asarray(value), name))
-        return name
-
-    def new_name(self) -> str:
-        return f"{self.prefix}{next(self.counter)}"
-
-    def inner(self) -> "Graph":
-        """The body of a loop: its own nodes, with this graph's constants and names."""
-        return replace(self, nodes=[])
-
-    def double(self, value: str) -> str:
-        return self("Cast", value, to=DOUBLE)
-
-    def row_sums(self, value: str) -> str:
-        return self("ReduceSum", value, [1])
-
-
-def build_model(predictor: Predictor) -> onnx.ModelProto:
+def build_model(predictor: Predictor, coverage: float | None = None) -> onnx.ModelProto:
     _refuse_unsupported(predictor)
     graph = Graph(_unused("rayscreen/", predictor.columns, str.startswith))
-    results = _results(graph, predictor.machine, _outputs_in_blocks(graph, predictor))
+    outputs = _outputs_in_blocks(graph, predictor)
+    results = _results(graph, predictor.classes, outputs)
+    if coverage is not None:
+        results |= _bounds(graph, predictor, outputs, coverage)
     declared = []
     for name, (value, dtype, shape) in results.items():
         name = _unused(name, predictor.columns, str.__eq__)
@@ -94,14 +59,16 @@ def build_model(predictor: Predictor) -> onnx.ModelProto:
 
 
 def _refuse_unsupported(predictor: Predictor) -> None:
-    expansion = predictor.machine.expansion
-    name = expansion.kernel.name
-    if name not in ("linear", "precomputed", *KERNEL_NODES):
-        raise RayscreenError(f"a {name} kernel cannot be exported to ONNX")
     if "" in predictor.columns:
         raise RayscreenError("a column without a name cannot be exported to ONNX")
-    width = predictor.encoding.width if name in KERNEL_NODES else 1
-    size = 8 * (len(expansion.weights) * width + expansion.weights.size)
+    size = 0
+    for member in members_of(predictor.machine):
+        expansion = member.machine.expansion
+        name = expansion.kernel.name
+        if name not in ("linear", "precomputed", *KERNEL_NODES):
+            raise RayscreenError(f"a {name} kernel cannot be exported to ONNX")
+        vectors = expansion.vectors
+        size += 8 * (expansion.weights.size + (0 if vectors is None else math.prod(vectors.shape)))
     if size > MAX_CONSTANT_BYTES:
         raise RayscreenError(
             f"the model's vectors take {size / 2**30:.1f} GiB, too much for one ONNX file (2 GiB)"
@@ -116,9 +83,10 @@ def _unused(name: str, columns: tuple[str, ...], clash: Callable[[str, str], boo
 
 
 def _outputs_in_blocks(graph: Graph, predictor: Predictor) -> str:
-    """The expansion's outputs, (n, k), computed a block of rows at a time."""
-    encoding, expansion = predictor.encoding, predictor.machine.expansion
-    size = BLOCK_ENTRIES // max(encoding.width, *expansion.weights.shape) or 1
+    """The prediction or the margins, computed a block of rows at a time."""
+    encoding, machine = predictor.encoding, predictor.machine
+    sides = (max(member.machine.expansion.weights.shape) for member in members_of(machine))
+    size = BLOCK_ENTRIES // max(encoding.width, *sides) or 1
     block = graph.inner()
     index, going, parts = (graph.new_name() for _ in range(3))
     start = block("Mul", index, [size])
@@ -128,7 +96,7 @@ def _outputs_in_blocks(graph: Graph, predictor: Predictor) -> str:
         cells = block("Slice", column.name, *bounds)
         expanded += _expanded(block, column, cells, encoding.conventions)
     encoded = _standardised(block, encoding, block("Concat", *expanded, axis=1))
-    extended = block("SequenceInsert", parts, _outputs(block, expansion, encoded))
+    extended = block("SequenceInsert", parts, machine_nodes(block, machine, encoded))
     still_going = block("Identity", going)
     body = helper.make_graph(
         block.nodes,
@@ -151,22 +119,30 @@ def _sequence(name: str) -> onnx.ValueInfoProto:
     return helper.make_tensor_sequence_value_info(name, DOUBLE, [None, None])
 
 
-def _results(graph: Graph, machine: Machine, outputs: str) -> dict[str, tuple[str, int, list]]:
-    """Each output's value, type and shape: `Machine.decide` as nodes."""
-    if machine.classes is None:
-        return {"prediction": (graph("ReduceMean", outputs, [1], keepdims=0), DOUBLE, ["rows"])}
-    first, second = np.triu_indices(len(machine.classes), 1)
-    margins = outputs
-    if machine.rule == "nearest":
-        distances, pairs = graph("Abs", outputs), np.arange(len(first))
-        to_first, to_second = (graph("Gather", distances, 2 * pairs + i, axis=1) for i in (0, 1))
-        margins = graph("Sub", to_second, to_first)
+def _bounds(graph: Graph, predictor: Predictor, prediction: str, coverage: float) -> Results:
+    """`Predictor.bounds` as nodes."""
+    if predictor.widths is None:
+        half_widths = graph.constant(predictor.half_width(coverage))
+    else:
+        relative = graph("Exp", step_nodes(graph, (predictor.widths.curve,), prediction))
+        half_widths = graph("Mul", relative, conformal(predictor.widths.scores, coverage))
+    return {
+        name: (graph("Squeeze", graph(operator, prediction, half_widths), [1]), DOUBLE, ["rows"])
+        for name, operator in (("lower", "Sub"), ("upper", "Add"))
+    }
+
+
+def _results(graph: Graph, classes: np.ndarray | None, margins: str) -> Results:
+    """`Decider.decide` as nodes. A regressor's one `margins` column is its prediction."""
+    if classes is None:
+        return {"prediction": (graph("Squeeze", margins, [1]), DOUBLE, ["rows"])}
+    first, second = np.triu_indices(len(classes), 1)
     # Every pair votes for its second class, and a positive margin moves the vote to its first.
-    identity = np.eye(len(machine.classes))
+    identity = np.eye(len(classes))
     wins = graph.double(graph("Greater", margins, 0.0))
     moved = graph("MatMul", wins, identity[first] - identity[second])
     votes = graph("Add", moved, identity[second].sum(axis=0))
-    labels = graph("Gather", machine.classes, graph("ArgMax", votes, axis=1, keepdims=0))
+    labels = graph("Gather", classes, graph("ArgMax", votes, axis=1, keepdims=0))
     return {
         "prediction": (labels, graph.constants[-1].data_type, ["rows"]),
         "margins": (margins, DOUBLE, ["rows", len(first)]),
@@ -241,86 +217,3 @@ def _phase(graph: Graph, seconds: str, cycle: str) -> str:
     period = PERIODS[cycle]
     whole_turns = graph("Mul", graph("Floor", graph("Div", seconds, period)), period)
     return graph("Div", graph("Sub", seconds, whole_turns), period)
-
-
-def _outputs(graph: Graph, expansion: Expansion, features: str) -> str:
-    """`Expansion` as nodes: its values, (n, k)."""
-    kernel, vectors, weights = expansion.kernel, expansion.vectors, expansion.weights
-    if len(weights) == 0:
-        weights = np.zeros((1, len(expansion.intercepts)))
-        terms = graph("Gather", features, [0], axis=1)
-    elif vectors is None:
-        terms = features
-    elif kernel.name == "precomputed":
-        terms = graph("Gather", features, vectors.astype(np.int64), axis=1)
-    else:
-        terms = KERNEL_NODES[kernel.name](
-            graph, kernel, dense(vectors).astype(np.float64), features
-        )
-    return graph("Add", graph("MatMul", terms, weights), expansion.intercepts)
-
-
-def _poly(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> str:
-    base = graph("Add", graph("MatMul", rows, kernel.gamma * vectors.T), float(kernel.coef0))
-    return graph("Pow", base, float(kernel.degree))
-
-
-def _by_dots(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> str:
-    centre = common_centre(kernel, vectors)
-    if centre is None:
-        return _by_differences(graph, kernel, vectors, rows)
-    dots, norms = _dots_and_norms(graph, vectors - centre, graph("Sub", rows, centre))
-    return _decay(graph, kernel, graph("Sub", norms, graph("Add", dots, dots)))
-
-
-def _tanimoto(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> str:
-    dots, norms = _dots_and_norms(graph, vectors, rows)
-    ratio = graph("Div", dots, graph("Sub", norms, dots))
-    return graph("Where", graph("Equal", norms, 0.0), 1.0, ratio)
-
-
-def _by_differences(graph: Graph, kernel: Kernel, vectors: np.ndarray, rows: str) -> str:
-    """Sums a feature at a time: broadcasting would hold rows × vectors × features numbers."""
-    step = graph.inner()
-    total, of_rows, of_vectors = (graph.new_name() for _ in range(3))
-    gaps = step("Sub", step("Unsqueeze", of_rows, [1]), of_vectors)
-    terms = step("Mul", gaps, gaps) if kernel.type.squared else step("Abs", gaps)
-    result = step("Add", total, terms)
-    arguments = [(total, [None, None]), (of_rows, [None]), (of_vectors, [None])]
-    body = helper.make_graph(
-        step.nodes,
-        "add_feature",
-        [helper.make_tensor_value_info(name, DOUBLE, shape) for name, shape in arguments],
-        [helper.make_tensor_value_info(result, DOUBLE, [None, None])],
-    )
-    zeros = graph("MatMul", graph("Gather", rows, [0], axis=1), np.zeros((1, len(vectors))))
-    by_feature = graph("Transpose", rows)
-    distances = graph("Scan", zeros, by_feature, vectors.T, body=body, num_scan_inputs=2)
-    return _decay(graph, kernel, distances)
-
-
-def _dots_and_norms(graph: Graph, vectors: np.ndarray, rows: str) -> tuple[str, str]:
-    """x·z and x·x + z·z."""
-    norms = graph("Add", graph.row_sums(graph("Mul", rows, rows)), squared_norms(vectors))
-    return graph("MatMul", rows, vectors.T), norms
-
-
-def _decay(graph: Graph, kernel: Kernel, distances: str) -> str:
-    nu = kernel.type.nu
-    if nu is None:
-        return graph("Exp", graph("Mul", distances, -float(kernel.gamma)))
-    # Dot products can round to below 0.
-    exponent = graph("Sqrt", graph("Mul", graph("Abs", distances), 2 * nu * kernel.gamma))
-    exponent = graph("Min", exponent, LARGEST_EXPONENT)
-    decay = graph("Exp", graph("Neg", exponent))
-    return decay if nu == 0.5 else graph("Mul", graph("Add", exponent, 1.0), decay)
-
-
-KERNEL_NODES = {
-    "poly": _poly,
-    "rbf": _by_dots,
-    "tanimoto": _tanimoto,
-    "laplacian": _by_differences,
-    "matern12": _by_differences,
-    "matern32": _by_dots,
-}

@@ -2,8 +2,8 @@
 
 import gzip
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -47,6 +47,7 @@ class Request:
     layout: Mapping[str, Any] = field(default_factory=dict)  # of the training file
     keep: Sequence[str] = ()
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column
+    truths: Mapping[str, str] = field(default_factory=dict)  # kinds of targets, which may be absent
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Chunk:
 
     frame: pd.DataFrame
     kept: Mapping[str, list]
+    truths: pd.DataFrame = field(default_factory=pd.DataFrame)  # those that the file has
+    faults: Mapping[str, str] = field(default_factory=dict)  # of the truths, so far
 
 
 def read_table(path: str | Path, options: ReadOptions = DEFAULTS) -> Table:
@@ -112,15 +115,32 @@ def read_chunks(
         at = dict(zip(request.kinds, match_columns(list(request.kinds), names), strict=True))
         kept = {name: names.index(name) for name in find_columns(names, request.keep)}
         typist = _typist_for(request, _by_name(options, names), source, names, at)
+        truths = _present(request.truths, names)
+        # A typist of their own, so that they never change how the features are read.
+        known = replace(request, kinds=request.truths)
+        scorer = _typist_for(
+            known, replace(options, categorical=(), dates=(), numbers=()), source, names, {}
+        )
         for block in chain([first], blocks):
             frame = typist.frame({name: block.columns[j] for name, j in at.items()}, block.rows)
             for fault in typist.faults.values():
                 raise RayscreenError(fault)
-            yield Chunk(frame, {name: block.columns[j].to_pylist() for name, j in kept.items()})
+            copied = {name: block.columns[j].to_pylist() for name, j in kept.items()}
+            cells = {name: block.columns[j] for name, j in truths.items()}
+            yield Chunk(frame, copied, scorer.frame(cells, block.rows), scorer.faults)
         if not any(source.names):
             announce(f"The file has no header; its columns were taken as {listing(names)}.")
         for note in [*source.notes, *typist.describe()]:
             announce(note)
+
+
+def _present(wanted: Iterable[str], names: list[str]) -> dict[str, int]:
+    """The position of each wanted column that is there."""
+    found = {}
+    for name in wanted:
+        with suppress(RayscreenError):
+            (found[name],) = match_columns([name], names)
+    return found
 
 
 @contextmanager

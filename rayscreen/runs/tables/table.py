@@ -186,7 +186,29 @@ def find_column(names: Sequence[str], typed: str) -> str:
 
 
 def find_columns(names: Sequence[str], typed: Iterable[str]) -> list[str]:
-    """As `find_column`, where an item may also be a list with commas."""
+    """As `find_column`, where an item may also be a list with commas, or a range as in a:z."""
     keys = {fold(name) for name in names}
     parts = [part for item in typed for part in ([item] if fold(item) in keys else item.split(","))]
-    return list(dict.fromkeys(find_column(names, part.strip()) for part in parts if part.strip()))
+    found = (name for part in parts if part.strip() for name in _find_range(names, part.strip()))
+    return list(dict.fromkeys(found))
+
+
+def _find_range(names: Sequence[str], typed: str) -> Sequence[str]:
+    """One column, or those from one to another in the file's order. Names may hold colons too."""
+    try:
+        return [find_column(names, typed)]
+    except RayscreenError as error:
+        fault = error
+    spans = set()
+    for colon in re.finditer(":", typed):
+        ends = typed[: colon.start()].strip(), typed[colon.end() :].strip()
+        try:
+            spans.add(tuple(sorted(names.index(find_column(names, end)) for end in ends)))
+        except RayscreenError as error:
+            fault = error if all(ends) and typed.count(":") == 1 else fault
+    if len(spans) > 1:
+        raise RayscreenError(f"{typed!r} could be several ranges; give the columns' positions")
+    if not spans:
+        raise fault
+    first, last = spans.pop()
+    return names[first : last + 1]

@@ -5,7 +5,7 @@ import pytest
 from rayscreen.errors import RayscreenError
 from rayscreen.runs.tables.read import read_table
 from rayscreen.runs.tables.selection import Roles, select
-from rayscreen.runs.tables.table import Table
+from rayscreen.runs.tables.table import Table, find_columns
 
 N = 80
 COUNT = np.arange(1.0, N + 1)
@@ -136,3 +136,26 @@ def test_too_many_categories_are_refused():
     frame = pd.DataFrame({"shop": [f"s{n % 1001}" for n in range(4000)], "y": np.arange(4000.0)})
     with pytest.raises(RayscreenError, match="1,001 categories"):
         select(Table(frame), Roles())
+
+
+NAMES = ["id", "x_1", "x_2", "x_3", "850", "852", "C:N", "C", "N", "8:00", "9:00"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("X_1:x_3", ["x_1", "x_2", "x_3"]),
+        ("id, x_3 : x_2", ["id", "x_2", "x_3"]),
+        ("2:3", ["x_1", "x_2"]),
+        ("850:852", ["850", "852"]),
+        ("C:N", ["C:N"]),
+        ("8:00:last", ["8:00", "9:00"]),
+    ],
+)
+def test_columns_may_be_given_as_a_range(typed, expected):
+    assert find_columns(NAMES, [typed]) == expected
+
+
+def test_a_range_names_the_end_that_is_not_there():
+    with pytest.raises(RayscreenError, match="no column 'x_9'"):
+        find_columns(NAMES, ["x_1:x_9"])
