@@ -254,6 +254,8 @@ def _carry_over(source: Any, target: Any) -> Any:
 
 def _configure(family: _Family, params: Params) -> Any:
     """The final estimator as ours, or None if we cannot honour it."""
+    if family.ours is None and not params:
+        return None
     if not params.keys() <= family.names:
         # Unknown, which raises, or scikit-learn's alone.
         ours = counterpart(_restructure(family.given, params))

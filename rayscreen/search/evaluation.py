@@ -24,7 +24,7 @@ from rayscreen.models.registry import is_convex, is_convex_on
 from rayscreen.models.training import Fit, TrainContext, TrainingSet
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search.candidate import Candidate
-from rayscreen.search.objective import Objective, take
+from rayscreen.search.objective import Objective, Task, take
 from rayscreen.search.pipeline import addressed, fit_preprocessing, unwrap
 from rayscreen.search.records import Params, Route, Status, TrialResult
 from rayscreen.search.scoring import Answers, Rows
@@ -205,7 +205,8 @@ def fit_and_score(objective: Objective, candidate: Candidate, index: int) -> Fol
         estimator = _whole(objective, candidate.params)
         pairwise = get_tags(estimator).input_tags.pairwise
         training = rows_of(train)
-        _fit(estimator, training.X, training.y, data.cut(data.fit_params, train))
+        with _watched(objective, estimator, (candidate.number, index)):
+            _fit(estimator, training.X, training.y, data.cut(data.fit_params, train))
     except Exception as error:
         result.status, result.exception = "failed", error
     fitted = clock.now()
@@ -229,6 +230,10 @@ def fit_and_score(objective: Objective, candidate: Candidate, index: int) -> Fol
 
 def _whole(objective: Objective, params: Params) -> Any:
     return objective.resolver.whole(params, weighted=bool(objective.data.fit_params))
+
+
+def _watched(objective: Objective, estimator: Any, task: Task) -> Any:
+    return nullcontext() if objective.watch is None else objective.watch(estimator, task)
 
 
 def _fit(estimator: Any, X: Any, y: Any, params: Params) -> Any:
@@ -335,7 +340,8 @@ def refit(
     """A candidate fitted on all the objective's rows."""
     X, y, fit_params = objective.data.X, objective.data.y, objective.data.fit_params
     if route == "general":
-        return _fit(_whole(objective, params), X, y, fit_params)
+        with _watched(objective, estimator := _whole(objective, params), None):
+            return _fit(estimator, X, y, fit_params)
     candidate = objective.resolver.resolve(params)
     model = candidate.model
     model.check_params()

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TextIO
 
@@ -16,16 +16,19 @@ from sklearn.exceptions import FitFailedWarning
 from sklearn.utils import get_tags
 
 from rayscreen.search.evaluation import NOT_FINITE
-from rayscreen.search.objective import Objective, take
+from rayscreen.search.objective import Objective, Task, take
 from rayscreen.search.records import Progress, TrialResult, format_params
 
 _MOST_CAUSES = 10
 
 
 class Feedback:
-    """One `fit`'s progress. Folds are reported when their trial ends, as they may run elsewhere."""
+    """One `fit`'s progress.
 
-    def __init__(self, search: Any, objective: Objective) -> None:
+    Callbacks follow the general route's fits `in_process`. Of others they hear when the trial ends.
+    """
+
+    def __init__(self, search: Any, objective: Objective, in_process: bool) -> None:
         self._search = search
         self._data = data = objective.data
         self._has_callbacks = bool(getattr(search, "_skl_callbacks", ()))
@@ -34,19 +37,17 @@ class Feedback:
         self._root = search._init_callback_context(max_subtasks=1 + bool(search.refit))
         self._root.call_on_fit_task_begin(estimator=search, **self._all_rows)
         self._trials: Any = None
+        self._reported: set[Task] = set()
+        if self._has_callbacks and in_process:
+            objective.watch = self._watch
 
     def end_search(self) -> None:
         if self._trials is not None:
             self._trials.call_on_fit_task_end(estimator=self._search)
 
-    @contextmanager
-    def refitting(self) -> Iterator[None]:
-        task = self._root.subcontext(task_name="refit-with-best-params")
-        task.call_on_fit_task_begin(estimator=self._search, **self._all_rows)
-        yield
-        task.call_on_fit_task_end(estimator=self._search, **self._all_rows)
-
     def end(self) -> None:
+        if self._search.refit:
+            self._report(None)
         self._root.call_on_fit_task_end(estimator=self._search, **self._all_rows)
 
     def _on_progress(self, progress: Progress) -> None:
@@ -57,7 +58,7 @@ class Feedback:
             for line in self._lines(trial):
                 announce(f"[{count}/{progress.total}] {line}", sys.stdout)
             for fold in range(len(self._data.folds)) if self._has_callbacks else ():
-                self._call_back(trial, fold)
+                self._report((trial.number, fold))
 
     def _begin(self, candidates: int) -> None:
         folds = len(self._data.folds)
@@ -81,19 +82,38 @@ class Feedback:
             end = f"score={trial.score:.4g}" if trial.status == "ok" else trial.status
             yield f"{params}; {end}; {trial.seconds:.2f} s"
 
-    def _call_back(self, trial: TrialResult, fold: int) -> None:
+    def _report(self, task: Task) -> None:
+        with self._watch(None, task):
+            pass
+
+    @contextmanager
+    def _watch(self, estimator: Any, task: Task) -> Iterator[None]:
+        """Call the hooks around a task, once only, and hand the callbacks on to its estimator."""
+        if task in self._reported:
+            yield
+            return
+        self._reported.add(task)
+        if task is None:
+            context, rows = self._root.subcontext("refit-with-best-params"), self._all_rows
+        else:
+            number = task[0] * len(self._data.folds) + task[1]
+            context = self._trials.subcontext("candidate-split-evaluation", number)
+            rows = self._training_rows(task[1])
+        with nullcontext() if estimator is None else context.propagate_callback_context(estimator):
+            context.call_on_fit_task_begin(estimator=self._search, **rows)
+            try:
+                yield
+            finally:
+                context.call_on_fit_task_end(estimator=self._search, **rows)
+
+    def _training_rows(self, fold: int) -> dict[str, Any]:
         data, train = self._data, self._data.folds[fold][0]
-        task = self._trials.subcontext(
-            task_name="candidate-split-evaluation", task_id=trial.number * len(data.folds) + fold
-        )
         # scikit-learn calls these only for a callback that asks for them.
-        rows = {
+        return {
             "X": partial(data.features, train, train, get_tags(self._search).input_tags.pairwise),
             "y": partial(take, data.y, train),
             "metadata": lambda: _weights(data.cut(data.fit_params, train)),
         }
-        task.call_on_fit_task_begin(estimator=self._search, **rows)
-        task.call_on_fit_task_end(estimator=self._search, **rows)
 
 
 def _weights(fit_params: dict[str, Any]) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from rayscreen.qp.problem import Array
 from rayscreen.search.candidate import Resolver
 from rayscreen.search.records import Params
 from rayscreen.search.scoring import Rows, Scoring
+
+Task = tuple[int, int] | None  # a trial's number and a fold, or else the refit
 
 
 class SplitData:
@@ -131,6 +133,8 @@ class Objective:
         self.pooled = pooled
         self.train_scores = train_scores
         self.raise_errors = raise_errors
+        # Goes around each fit on the general route, given its estimator.
+        self.watch: Callable[[Any, Task], AbstractContextManager[Any]] | None = None
         self.config = get_config()  # scikit-learn's, which threads and workers do not inherit
 
 

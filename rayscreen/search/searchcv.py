@@ -1,15 +1,17 @@
 """SearchCV: GridSearchCV's interface on our solver, samplers and engines."""
 
+import copy
 import math
 import os
 import signal
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from joblib import effective_n_jobs
 from sklearn import get_config
 from sklearn.base import is_classifier
@@ -29,6 +31,7 @@ from rayscreen.search.pipeline import unwrap
 from rayscreen.search.records import Params, SearchOutcome, SearchSettings
 from rayscreen.search.results import cv_results, grid_rows, to_study, without_unconverged
 from rayscreen.search.run import NoWinnerError, run_search
+from rayscreen.search.samplers.random import RandomizedSpace
 from rayscreen.search.scoring import SINGLE
 from rayscreen.search.space import Space, make_space
 
@@ -102,10 +105,8 @@ class SearchCV(GridSearchCV):
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
         objective, settings = self._objective(X, y, params), self._settings()
-        if objective.scoring.several:
-            self._check_refit_name(list(objective.scoring.scorers))
         space = self._space(objective)
-        feedback = Feedback(self, objective)
+        feedback = Feedback(self, objective, in_process=settings.engine == "local")
         try:
             outcome = run_search(
                 objective, space, settings, feedback.listener, announce, (signal.SIGINT,)
@@ -119,10 +120,17 @@ class SearchCV(GridSearchCV):
             # The results stay on the object, but a loop around the search must stop as well.
             raise KeyboardInterrupt
         if self.refit:
-            with feedback.refitting():
-                self._refit(objective, settings.workers)
+            self._refit(objective, settings.workers)
         feedback.end()
         return self
+
+    def __sklearn_clone__(self) -> Self:
+        """Clones share the sampler, which `fit` leaves as it is. Some of Optuna's hold a lock."""
+        plain = copy.copy(self)
+        plain.sampler = None
+        unfitted = super(SearchCV, plain).__sklearn_clone__()
+        unfitted.sampler = self.sampler
+        return unfitted
 
     def to_study(self, storage: Any = None, name: str = "rayscreen") -> "Study":
         """The trials as an Optuna study, for its plots and its dashboard."""
@@ -138,6 +146,8 @@ class SearchCV(GridSearchCV):
             raise RayscreenError(f"error_score is a number or 'raise', not {self.error_score!r}")
         if self.n_jobs is not None and (not isinstance(self.n_jobs, Integral) or self.n_jobs == 0):
             raise RayscreenError(f"n_jobs is a whole number other than 0, not {self.n_jobs!r}")
+        if isinstance(self.scoring, list | tuple | set | dict):
+            self._check_refit_name(list(map(str, self.scoring)))
 
     def _check_refit_name(self, names: list[str]) -> None:
         if self.refit and not callable(self.refit) and self.refit not in names:
@@ -191,7 +201,9 @@ class SearchCV(GridSearchCV):
         specs = (self.space, self.param_grid, self.param_distributions)
         spec = next((spec for spec in specs if spec is not None), None)
         if not isinstance(spec, str | os.PathLike | None):
-            return make_space(spec, n_features=1)
+            space = make_space(spec, n_features=1)
+            is_theirs = self._is_randomized() and _suits_parameter_sampler(spec)
+            return RandomizedSpace(space.branches, distributions=spec) if is_theirs else space
         try:
             final = from_sklearn(unwrap(self.estimator)[1])
         except RayscreenError as error:
@@ -208,12 +220,17 @@ class SearchCV(GridSearchCV):
         models = None if len(named) > 1 else [own]
         return make_space(spec, n_features=n_model_features(objective), models=models)
 
+    def _is_randomized(self) -> bool:
+        """Whether it was called as RandomizedSearchCV is."""
+        named = self.n_iter is not None or self.param_distributions is not None
+        return named and self.sampler == "auto"
+
     def _settings(self) -> SearchSettings:
         engine = self.engine
         if engine == "auto":
             engine = "ray" if self.address is not None or is_ray_driver() else "local"
         sampler, n_trials = self.sampler, self.n_iter if self.n_trials is None else self.n_trials
-        if sampler == "auto" and (self.n_iter is not None or self.param_distributions is not None):
+        if self._is_randomized():
             sampler, n_trials = "random", 10 if n_trials is None else n_trials
         seed = self.random_state
         if not isinstance(seed, Integral):
@@ -280,6 +297,15 @@ class SearchCV(GridSearchCV):
         self.refit_time_ = time.perf_counter() - began
         if hasattr(self.best_estimator_, "feature_names_in_"):
             self.feature_names_in_ = self.best_estimator_.feature_names_in_
+
+
+def _suits_parameter_sampler(spec: Any) -> bool:
+    grids = [spec] if isinstance(spec, dict) else spec
+    return isinstance(grids, list) and all(
+        isinstance(values, Sequence | np.ndarray) or hasattr(values, "rvs")
+        for grid in grids
+        for values in grid.values()
+    )
 
 
 def _folds(splitter: Any, X: Any, y: Any, params: Params) -> Iterator[tuple[Any, Any]]:

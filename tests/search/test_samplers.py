@@ -4,6 +4,7 @@ import math
 import statistics
 import subprocess
 import sys
+import warnings
 from collections import deque
 
 import optuna
@@ -17,7 +18,18 @@ from rayscreen.search.samplers import SAMPLERS, make_sampler
 from rayscreen.search.samplers.optuna import WINDOW
 from rayscreen.search.space import make_space
 
-every_sampler = pytest.mark.parametrize("name", SAMPLERS)
+# Those of Optuna's that take any space and need no other package.
+with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+    OPTUNAS = [
+        optuna.samplers.RandomSampler(),
+        optuna.samplers.TPESampler(),
+        optuna.samplers.QMCSampler(warn_independent_sampling=False),
+        optuna.samplers.NSGAIISampler(population_size=5),
+        optuna.samplers.NSGAIIISampler(population_size=5),
+    ]
+every_sampler = pytest.mark.parametrize(
+    "name", [*SAMPLERS, *(pytest.param(each, id=type(each).__name__) for each in OPTUNAS)]
+)
 adaptive_samplers = pytest.mark.parametrize("name", [n for n in SAMPLERS if SAMPLERS[n].adaptive])
 
 GRID = [
@@ -74,7 +86,8 @@ def test_gives_the_budget_of_distinct_valid_candidates_without_waiting(name, in_
             assert params["kernel"] in ("poly", "rbf")
         else:
             assert params["C"] > 0 and -1 <= params["coef0"] <= 1 and type(params["n"]) is int
-    assert sampler.name == name and sampler.ask() is None
+    assert sampler.name == (name if name in SAMPLERS else "optuna")
+    assert sampler.ask() is None
 
 
 @every_sampler
@@ -207,15 +220,41 @@ def test_refusals(sampler, n_trials, message):
 
 def test_a_users_optuna_sampler_chooses_the_candidates_and_is_left_as_it_was():
     theirs = optuna.samplers.RandomSampler(seed=4)
-    asked = run(make_sampler(theirs, space_of({"C": BOX["C"]}), n_trials=5))
+    asked = run(make_sampler(theirs, space_of({"C": BOX["C"]}), n_trials=5, seed=0))
     study = optuna.create_study(sampler=theirs)
     drawn = [study.ask().suggest_float("C", 1e-3, 1e3, log=True) for _ in range(5)]
     assert [params["C"] for params in asked] == pytest.approx(drawn)
 
 
-def test_optunas_own_grid_sampler_runs_to_its_end():
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_optunas_exhaustive_samplers_run_to_their_end():
     grid = {"C": [1.0, 10.0], "kernel": ["rbf", "linear"]}
-    assert len(run(make_sampler(optuna.samplers.GridSampler(grid), space_of(grid)))) == 4
+    for sampler in (optuna.samplers.GridSampler(grid), optuna.samplers.BruteForceSampler()):
+        assert len(run(make_sampler(sampler, space_of(grid)))) == 4
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize("kind", [optuna.samplers.TPESampler, optuna.samplers.RandomSampler])
+def test_a_fixed_parameter_keeps_its_value_in_every_branch(kind):
+    fixed = optuna.samplers.PartialFixedSampler({"C": 0.5}, kind())
+    asked = run(make_sampler(fixed, space_of(MIXED), n_trials=12, seed=0))
+    assert len(asked) == 12 and {params["C"] for params in asked} == {0.5}
+    with pytest.raises(RayscreenError, match="sets C, which the space lacks"):
+        make_sampler(fixed, space_of({"svr__C": [1, 2]}))
+
+
+def test_optunas_grid_sampler_on_a_list_of_grids():
+    spec = [
+        {"kernel": ["rbf"], "C": stats.expon(), "gamma": [1, 2, 3]},
+        {"kernel": ["linear"], "C": [1, 5]},
+    ]
+    grid = {"kernel": ["rbf", "linear"], "C": [1, 5], "gamma": [1, 2]}
+    space = space_of(spec)
+    expected = ParameterGrid([grid | {"kernel": ["rbf"]}, spec[1]])
+    asked = run(make_sampler(optuna.samplers.GridSampler(grid), space))
+    assert sorted(keys(space, asked)) == sorted(keys(space, expected))
+    with pytest.raises(RayscreenError, match="no values for gamma"):
+        make_sampler(optuna.samplers.GridSampler({"C": [1]}), space)
 
 
 def test_tpe_keeps_a_bounded_study_with_the_best_trial():

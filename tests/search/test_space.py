@@ -241,3 +241,29 @@ def test_edges(read):
 
 def test_an_estimator_is_described_without_its_defaults():
     assert describe_value(MODELS["svr"](C=2, tol=1e-3)) == "SVR({'C': 2})"
+
+
+def test_tunes_distributions_hold_the_values_that_tune_draws():
+    from ray import tune
+
+    def dimension(domain):
+        return make_space({"x": domain}, n_features=1).branches[0].dimensions["x"]
+
+    random = np.random.default_rng(0)
+    finite = [
+        tune.randint(2, 5),
+        tune.lograndint(1, 4),
+        tune.qrandint(1, 9, 2),
+        tune.qrandint(1, 3),
+    ]
+    for domain in [*finite, tune.quniform(0.1, 0.5, 0.1), tune.choice([3, 1])]:
+        drawn = np.unique(np.round(domain.sample(size=300, random_state=random), 9))
+        assert sorted(dimension(domain).support) == list(drawn)
+    for domain in (tune.uniform(1, 9), tune.loguniform(0.01, 100), tune.randn(3, 2)):
+        drawn = domain.sample(size=300, random_state=random)
+        assert stats.kstest([dimension(domain).unit(x) for x in drawn], "uniform").pvalue > 0.01
+    space = make_space({"C": tune.grid_search([1, 2]), "kernel": "rbf"}, n_features=1)
+    assert space.is_grid and space.describe() == [{"C": [1, 2], "kernel": ["rbf"]}]
+    for domain in (tune.sample_from(abs), tune.qloguniform(1, 8, 1), tune.choice(finite)):
+        with pytest.raises(RayscreenError, match="parameter 'x'"):
+            dimension(domain)

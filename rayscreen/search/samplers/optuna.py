@@ -2,13 +2,16 @@
 
 import copy
 import math
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, replace
+from random import Random
 from typing import TYPE_CHECKING, Any
 
+from rayscreen.errors import RayscreenError
 from rayscreen.search.records import Params
 from rayscreen.search.samplers.random import random_candidates
 from rayscreen.search.samplers.sampler import Sampler
-from rayscreen.search.space import Choices, Dimension, Range, Space
+from rayscreen.search.space import Branch, Choices, Dimension, Range, Space
 from rayscreen.search.space.dimensions import describe_value
 
 if TYPE_CHECKING:
@@ -61,15 +64,19 @@ class OptunaSampler(Sampler):
     ) -> None:
         from optuna.samplers import TPESampler
 
-        super().__init__(space, n_trials, seed)
         # A user's sampler may keep state about its study, and may expect the listed values.
         self._is_ours = sampler is None
+        space, sampler, n_trials = _narrowed(space, sampler, n_trials)
+        super().__init__(space, n_trials, seed)
         if self._is_ours:
             sampler = TPESampler(
-                n_startup_trials=max(STARTUP_TRIALS, 3 * len(space.branches)),
+                n_startup_trials=STARTUP_TRIALS,
+                constant_liar=True,  # or trials that run at the same time crowd together
                 seed=self.rng.getrandbits(32),
             )
-        self._study = new_study(sampler=copy.deepcopy(sampler))
+        else:
+            sampler = _own_copy(sampler, self.rng)
+        self._study = new_study(sampler=sampler)
         self._branch = _axis("branch", Choices(range(len(space.branches))), by_rank=False)
         self._axes = [self._axes_of(index) for index in range(len(space.branches))]
         self._pending: dict[str, Trial] = {}
@@ -132,6 +139,71 @@ class OptunaSampler(Sampler):
         older.sort(key=lambda trial: -math.inf if trial.value is None else trial.value)
         self._study = new_study(sampler=self._study.sampler)
         self._study.add_trials(older[-KEEP_BEST:] + latest)
+
+
+def _narrowed(space: Space, sampler: Any, n_trials: int | None) -> tuple[Space, Any, int | None]:
+    """Move the values that a sampler dictates into the space.
+
+    It knows them by name and value, whereas an `Axis` may have a prefix and hold quantiles.
+    """
+    from optuna.samplers import GridSampler, PartialFixedSampler, RandomSampler
+
+    if isinstance(sampler, PartialFixedSampler):
+        fixed = {name: [value] for name, value in sampler._fixed_params.items()}
+        return _narrowed(_with_values(space, fixed), sampler._base_sampler, n_trials)
+    if not isinstance(sampler, GridSampler):
+        return space, sampler, n_trials
+    space = _with_values(space, sampler._search_space)
+    free = {name for branch in space.branches for name in branch.free}
+    if missing := sorted(free - sampler._search_space.keys()):
+        raise RayscreenError(f"the GridSampler has no values for {', '.join(missing)}")
+    shuffle = RandomSampler(seed=copy.deepcopy(sampler._rng).rng.randint(2**31 - 1))
+    return space, shuffle, n_trials or space.size
+
+
+def _with_values(space: Space, given: dict[str, list[Any]]) -> Space:
+    """Branches that list a parameter share out its values. One that none lists goes to them all."""
+    if unknown := sorted(given.keys() - space.names):
+        raise RayscreenError(f"the sampler sets {', '.join(unknown)}, which the space lacks")
+    branches = [dict(branch.dimensions) for branch in space.branches]
+    for name, values in given.items():
+        holders = [branch for branch in branches if name in branch]
+        kept: list[list[Any]] = [[] for _ in holders]
+        for value in values:
+            found = [_listed(branch[name], value) for branch in holders]
+            for own, each in zip(kept, found, strict=True):
+                own += each if any(found) else [value]
+        for branch, own in zip(holders, kept, strict=True):
+            branch[name] = Choices(own)
+    left = [
+        Branch(each)
+        for each in branches
+        if all(d.support is None or len(d.support) for d in each.values())
+    ]
+    if not left:
+        raise RayscreenError("no dict of the space holds all the values that the sampler sets")
+    return replace(space, branches=tuple(left))
+
+
+def _listed(dimension: Dimension, value: Any) -> list[Any]:
+    """The dimension's own object for a value or its label; nothing if it has none."""
+    if not isinstance(dimension, Choices):
+        return [] if dimension.unit(value) is None else [value]
+    rank = dimension.rank(value)
+    return [] if rank is None else [dimension.ranked[rank]]
+
+
+def _own_copy(sampler: Any, rng: Random) -> Any:
+    """With the search's seed wherever it has none of its own. Optuna has no public way to that."""
+    lock = type(threading.Lock())
+    parts: dict[int, Any] = {
+        id(v): threading.Lock() for v in vars(sampler).values() if type(v) is lock
+    }
+    sampler = copy.deepcopy(sampler, parts)
+    for part in parts.values():
+        if type(part).__name__ == "LazyRandomState" and part._rng is None:
+            part.rng.seed(rng.getrandbits(32))
+    return sampler
 
 
 def _axis(name: str, dimension: Dimension, *, by_rank: bool) -> Axis:

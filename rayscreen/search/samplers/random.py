@@ -1,8 +1,10 @@
 """Independent draws, without repeats."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import dataclass
+from itertools import chain
 from random import Random
+from typing import Any
 
 from rayscreen.search.records import Params
 from rayscreen.search.samplers.sampler import Sampler
@@ -13,15 +15,28 @@ PATIENCE_FINITE = 20
 PATIENCE = 1000
 
 
+@dataclass(frozen=True, eq=False)
+class RandomizedSpace(Space):
+    """With the dicts that RandomizedSearchCV was given, so that a seed draws what it would."""
+
+    distributions: Any = None
+
+
 class RandomSampler(Sampler):
     name = "random"
 
+    def __init__(self, space: Space, n_trials: int | None, seed: int | None) -> None:
+        super().__init__(space, n_trials, seed)
+        self._candidates = random_candidates(space, self.rng)
+        if isinstance(space, RandomizedSpace):
+            from sklearn.model_selection import ParameterSampler
+
+            # Ours follow scikit-learn's, to take the place of any that it repeats.
+            theirs = ParameterSampler(space.distributions, self.total, random_state=seed)
+            self._candidates = chain(theirs, self._candidates)
+
     def propose(self) -> Params | None:
         return next(self._candidates, None)
-
-    @cached_property
-    def _candidates(self) -> Iterator[Params]:
-        return random_candidates(self.space, self.rng)
 
 
 def shuffled(size: int, rng: Random) -> Iterator[int]:

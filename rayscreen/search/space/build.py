@@ -3,14 +3,22 @@
 import math
 import os
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rayscreen.errors import RayscreenError
-from rayscreen.search.space.dimensions import Choices, Dimension, Distribution, Draws, Range
+from rayscreen.search.space.dimensions import (
+    Choices,
+    Dimension,
+    Distribution,
+    Draws,
+    Range,
+    is_plain,
+    tidy,
+)
 from rayscreen.search.space.reader import read_branches, unknown
 from rayscreen.search.space.space import Branch, Space
 
@@ -91,12 +99,13 @@ def _python_space(spec: Any) -> Space:
 
 
 def _branch(grid: Mapping[Any, Any]) -> Branch:
-    dimensions = {}
+    dimensions, for_tune = {}, any(map(_is_tunes, grid.values()))
     for name, values in grid.items():
         if not isinstance(name, str):
             raise RayscreenError(f"a parameter's name must be text, not {name!r}")
         try:
-            dimensions[name] = _dimension(values)
+            # In a space for Tune, a constant stands without a list around it.
+            dimensions[name] = _dimension([values] if for_tune and is_plain(values) else values)
         except RayscreenError as error:
             raise RayscreenError(f"parameter {name!r}: {error}") from None
     return Branch(dimensions)
@@ -105,6 +114,8 @@ def _branch(grid: Mapping[Any, Any]) -> Branch:
 def _dimension(values: Any) -> Dimension:
     if isinstance(values, Range):
         return values
+    if _is_tunes(values):
+        return _from_tune(values)
     if hasattr(values, "ppf"):
         return _from_scipy(values)
     if hasattr(values, "rvs"):
@@ -118,9 +129,13 @@ def _dimension(values: Any) -> Dimension:
             f"give a list of values or a distribution, not {reprlib.repr(values)}; "
             "wrap a single value in a list"
         )
+    _check_count(values)
+    return Choices(list(values))
+
+
+def _check_count(values: Sized) -> None:
     if not 0 < len(values) <= MAX_VALUES:
         raise RayscreenError(f"give 1 to {MAX_VALUES:,} values, not {len(values):,}")
-    return Choices(list(values))
 
 
 def _from_scipy(frozen: Any) -> Dimension:
@@ -141,6 +156,42 @@ def _from_scipy(frozen: Any) -> Dimension:
         return Range(low, high, integer=family == "randint")
     shifted = low <= 0 or not math.isclose(median, math.sqrt(low) * math.sqrt(high))
     return Distribution(frozen) if shifted else Range(low, high, log=True)
+
+
+def _is_tunes(values: Any) -> bool:
+    """Told by its looks, as importing Ray takes a second."""
+    is_grid = isinstance(values, Mapping) and values.keys() == {"grid_search"}
+    return is_grid or type(values).__module__.startswith("ray.tune.")
+
+
+def _from_tune(domain: Any) -> Dimension:
+    if isinstance(domain, Mapping) or hasattr(domain, "categories"):
+        values = list(domain["grid_search"] if isinstance(domain, Mapping) else domain.categories)
+        if any(map(_is_tunes, values)):
+            raise RayscreenError("Tune's distributions cannot be nested; give a list of dicts")
+        return _dimension(values)
+    if not hasattr(domain, "lower"):
+        raise RayscreenError("tune.sample_from has no range to search; give a list of dicts")
+    law, integer = domain.get_sampler(), type(domain).__name__ == "Integer"
+    step = getattr(law, "q", None)
+    law = law if step is None else law.sampler
+    step = None if integer and step == 1 else step
+    if str(law) == "Normal" and step is None:
+        from scipy.stats import norm
+
+        return Distribution(norm(law.mean, law.sd))
+    # Tune leaves out an integer range's upper end, unless the range has a step.
+    low, high = domain.lower, domain.upper - (integer and step is None)
+    if low == high:
+        return Choices([low])
+    whole = Range(low, high, str(law) == "LogUniform", integer)
+    if step is None:
+        return whole
+    if whole.log:
+        raise RayscreenError("a log range cannot have a step; use tune.loguniform")
+    multiples = range(math.ceil(tidy(low / step)), math.floor(tidy(high / step)) + 1)
+    _check_count(multiples)
+    return Choices([int(each * step) if integer else tidy(each * step) for each in multiples])
 
 
 def _from_optuna(distribution: Any) -> Dimension:
