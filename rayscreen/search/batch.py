@@ -1,38 +1,31 @@
-"""The worker's side of a search, in both engines: running a batch of candidates, fold by fold.
+"""The worker's side of a search, in both engines: running a batch of sweeps.
 
-All candidates of a batch take a fold before any takes the next, so that one kernel matrix serves a
-whole path.
+A sweep takes candidates through one fold, one after another, so that one kernel matrix serves a
+whole path. What it gives depends on nothing that the worker has done before.
 """
 
 import math
 import threading
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 from sklearn import config_context
 
+from rayscreen.errors import RayscreenError
 from rayscreen.models.training import Fit, TrainContext, Workspace
-from rayscreen.qp.gram import DEFAULT_BUDGET
+from rayscreen.qp.gram import DEFAULT_BUDGET, Buffers
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search.candidate import Candidate
-from rayscreen.search.evaluation import (
-    Fold,
-    FoldCache,
-    FoldResult,
-    fit_and_score,
-    held_out,
-    score_fit,
-    sum_up,
-)
+from rayscreen.search.evaluation import Fold, FoldCache, FoldResult, held_out, score_fit
 from rayscreen.search.objective import Objective
-from rayscreen.search.records import BatchReport, Params, Solutions
+from rayscreen.search.records import Params
 from rayscreen.system import clock
 from rayscreen.system.threads import available_cores, worker_pool
 
-_LONGEST_BATCH = 30.0  # seconds; several times what the schedule aims at
-_UNSOLVED = FoldResult()
+Solutions = dict[tuple[int, int], tuple[Start, ...]]  # by trial number and fold
 
 
 def workspace_bytes(workers: int) -> int:
@@ -40,206 +33,166 @@ def workspace_bytes(workers: int) -> int:
     return min(DEFAULT_BUDGET, psutil.virtual_memory().total // (2 * workers))
 
 
+class Task(NamedTuple):
+    """A candidate's place in a sweep."""
+
+    candidate: Candidate
+    source: int | None  # the trial to warm start from: earlier in the sweep, or stored
+    path_end: float | None  # the largest C to come with all else equal
+    new_kernel: bool  # it starts on an empty workspace, so a cut before it changes no result
+    attached: bool  # it shares a costly factorisation with the candidate before it
+
+
+class Sweep(NamedTuple):
+    fold: int
+    tasks: list[Task]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one worker takes at a time."""
+
+    number: int
+    sweeps: list[Sweep]
+    threads: int  # for each fit, where the engine has them to give
+    seconds: float  # after which the worker hands back the kernels that it has not begun
+    seconds_left: float  # of the search's time budget
+    allowed: dict[int, float]  # by trial: what is left of its time limit
+    loss_parts: int  # for a race: among how many runs of rows to share a fold's loss
+
+
+class Solved(NamedTuple):
+    """A task's outcome. Its solutions travel apart."""
+
+    result: FoldResult
+    warm: bool
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class BatchReport:
+    batch: int
+    worker: str
+    sweeps: list[list[Solved]] = field(default_factory=list)  # as far as each of them got
+
+
 class TrialRunner:
-    """What a worker keeps between batches: prepared folds, and a Workspace for each thread."""
+    """What a worker keeps between batches: prepared folds, and scratch space for each thread."""
 
     def __init__(self, objective: Objective, worker: str = "", budget: int | None = None) -> None:
         self.objective = objective
         self.worker = worker
         self.folds = FoldCache(objective)
         self._budget = budget or workspace_bytes(1)
-        self._workspaces: dict[int, Workspace] = {}
+        self._buffers: dict[int, Buffers] = {}
 
     def workspace(self) -> Workspace:
-        thread = threading.get_ident()
-        if thread not in self._workspaces:
-            self._workspaces[thread] = Workspace(self._budget)
-        return self._workspaces[thread]
+        """An empty one, as a matrix that has served other fits rounds differently."""
+        workspace = Workspace(self._budget)
+        workspace.buffers = self._buffers.setdefault(threading.get_ident(), workspace.buffers)
+        return workspace
 
-
-@dataclass(frozen=True)
-class Batch:
-    """Candidates that one worker takes together, in the order in which to solve them."""
-
-    number: int
-    candidates: tuple[Candidate, ...]
-    trial_time_limit: float
-    seconds_left: float  # of the search's time budget
-
-    def start(
+    def run(
         self,
-        runner: TrialRunner,
-        solutions: Iterable[Solutions],
+        batch: Batch,
+        stored: Iterable[Solutions],
         cancel: threading.Event | None = None,
-    ) -> "BatchRun":
-        """`solutions` holds the warm starts. One that is missing costs only time."""
-        return BatchRun(runner, self, solutions, cancel)
+        threads: int = 1,
+    ) -> tuple[BatchReport, Solutions]:
+        """`stored` holds the warm starts. Without its own, a candidate starts cold."""
+        run = _BatchRun(self, batch, stored, cancel or threading.Event(), threads)
+        with config_context(**self.objective.config):
+            sweeps = [run.solve(sweep) for sweep in batch.sweeps]
+        return BatchReport(batch.number, self.worker, sweeps), run.solutions
 
 
-@dataclass(eq=False)
-class Trial:
-    """A candidate while a worker runs it."""
-
-    candidate: Candidate
-    folds: list[FoldResult]
-    left: int  # folds to go; threads on different folds count it down under the run's lock
-    source: int | None = None  # the trial that gave it its first warm start
-    spent: float = 0.0
-    dropped: bool = False  # timed out, pruned or deferred: it takes no more folds
-    pruned: bool = False
-    deferred: bool = False  # to a later batch
-
-    @property
-    def timed_out(self) -> bool:
-        return any(fold.status == "timed_out" for fold in self.folds)
-
-    @property
-    def is_over(self) -> bool:
-        return not self.deferred and (self.dropped or self.left == 0)
-
-
-@dataclass
-class _Sweep:
-    """One pass over a batch's trials, on one fold."""
-
-    index: int
-    threads: int
-    deadline: float = math.inf
-    previous: Trial | None = None
-
-
-class BatchRun:
-    """A batch in progress. Call `solve` on each fold until it is `done`."""
+class _BatchRun:
+    _fold: Fold | None
+    _workspace: Workspace
 
     def __init__(
         self,
         runner: TrialRunner,
         batch: Batch,
-        solutions: Iterable[Solutions],
-        cancel: threading.Event | None,
+        stored: Iterable[Solutions],
+        cancel: threading.Event,
+        threads: int,
     ) -> None:
-        self.batch = batch
+        self.solutions: Solutions = {}
         self._runner = runner
         self._objective = runner.objective
-        self._stored = {trial: starts for each in solutions for trial, starts in each.items()}
-        self._cancel = cancel or threading.Event()
-        self._end = clock.now() + batch.seconds_left
-        self._n_folds = len(self._objective.data.folds)
-        self._solved = [False] * (self._n_folds + 1)
-        self._lock = threading.Lock()
-        self._trials = {
-            candidate.number: Trial(candidate, [_UNSOLVED] * self._n_folds, left=self._n_folds)
-            for candidate in batch.candidates
-        }
+        self._batch = batch
+        self._known = [self.solutions, *stored]
+        self._cancel = cancel
+        self._threads = threads
+        self._allowed = dict(batch.allowed)
+        self._began = clock.now()
+        self._end = self._began + batch.seconds_left
+        self._is_first = True
 
-    @property
-    def done(self) -> bool:
-        return self.steps == self._n_folds or self._stopped() or not self._live()
-
-    @property
-    def steps(self) -> int:
-        """How many folds have been solved, counting from the first."""
-        return self._solved.index(False)
-
-    def solve(self, index: int, threads: int = 1) -> None:
-        """Threads may call this at the same time for different folds."""
-        sweep = _Sweep(index, threads)
-        overdue = clock.now() + self._allowance(index)
-        with config_context(**self._objective.config):
-            for position, trial in enumerate(self._trials.values()):
-                if position and not trial.candidate.attached:
-                    sweep.deadline = overdue
-                is_due = not trial.dropped and trial.folds[index] is _UNSOLVED
-                if is_due and not self._advance(trial, sweep):
-                    self._defer(position)
+    def solve(self, sweep: Sweep) -> list[Solved]:
+        """As many of its tasks as there is time for."""
+        done: list[Solved] = []
+        # Near the end of a time budget, one slow candidate must leave time for the other folds.
+        overdue = clock.now() + self._batch.seconds_left / (2 * len(self._objective.data.folds))
+        deadline = self._end
+        for task in sweep.tasks:
+            if task.new_kernel or not done:
+                if not self._is_first and clock.now() - self._began >= self._batch.seconds:
                     break
-        self._solved[index] = True
+                self._fold, self._workspace = None, self._runner.workspace()
+            if done and not task.attached:
+                deadline = min(overdue, self._end)
+            self._is_first = False
+            if (solved := self._attempt(task, sweep.fold, deadline)) is None:
+                break
+            done.append(solved)
+        return done
 
-    def solve_all(self, threads: int, on_fold: Callable[[BatchReport], None]) -> None:
-        """One fold after another. A run that may be pruned tells `on_fold` how it stands."""
-        while not self.done:
-            self.solve(self.steps, threads)
-
-    def report(self) -> BatchReport:
-        return self._report(self._settled())
-
-    def solutions(self) -> Solutions:
-        return {
-            trial.candidate.number: [fold.starts for fold in trial.folds]
-            for trial in self._settled()
-        }
-
-    def _settled(self) -> list[Trial]:
-        return [t for t in self._trials.values() if t.is_over]
-
-    def _stopped(self) -> bool:
-        return self._cancel.is_set() or clock.now() >= self._end
-
-    def _live(self) -> list[Trial]:
-        return [trial for trial in self._trials.values() if not trial.dropped]
-
-    def _allowance(self, index: int) -> float:
-        """The seconds for a fold after which the batch has proved far too long.
-
-        Later folds get more, as there is more work to lose.
-        """
-        return min(_LONGEST_BATCH, self.batch.seconds_left / 2) * (index + 1) / self._n_folds
-
-    def _defer(self, position: int) -> None:
-        """Leave the rest to a later batch, so that the trials before them finish in good time."""
-        with self._lock:
-            for trial in list(self._trials.values())[position:]:
-                if not trial.is_over:
-                    trial.dropped = trial.deferred = True
-
-    def _advance(self, trial: Trial, sweep: _Sweep) -> bool:
-        """Solve the trial on the sweep's fold. False if the batch ran out of time instead."""
-        began = clock.now()
-        if self._stopped() or began >= sweep.deadline:
-            return False
+    def _attempt(self, task: Task, index: int, deadline: float) -> Solved | None:
+        """None if the batch ran out of time, and not the trial."""
+        began, number = clock.now(), task.candidate.number
+        if self._cancel.is_set() or began >= deadline:
+            return None
+        starts = self._starts(task.source, index)
         try:
-            result = self._evaluate(trial, sweep)
+            result = self._evaluate(task, index, starts, deadline)
         except Exception as error:
             result = FoldResult("failed", fit_time=clock.now() - began, exception=error)
-        if result.status == "timed_out" and (self._stopped() or clock.now() >= sweep.deadline):
-            return False
-        self._keep(trial, sweep.index, result)
-        if result.starts:
-            sweep.previous = trial
-        return True
+        if result.status == "timed_out":
+            if self._cancel.is_set() or clock.now() >= deadline:
+                return None
+            self._allowed[number] = -math.inf
+        self._allowed[number] -= result.solve_time
+        if result.exception is not None and not self._objective.raise_errors:
+            result.exception = _plain(result.exception)
+        found = self.solutions[number, index] = result.starts
+        result.starts = ()
+        return Solved(result, bool(starts), sum(start.nbytes for start in found))
 
-    def _starts(self, trial: Trial, index: int, previous: Trial | None) -> tuple[Start, ...]:
-        """Its source's solution or, if that is lost, the last one found here."""
-        source = trial.candidate.source
-        if index == 0 and trial.candidate.first_fold_source in self._stored:
-            source = trial.candidate.first_fold_source
-        starts: tuple[Start, ...] = ()
-        if source in self._trials:
-            starts = self._trials[source].folds[index].starts
-        elif source in self._stored:
-            starts = self._stored[source][index]
-        if not starts and source is not None and previous is not None:
-            source, starts = previous.candidate.number, previous.folds[index].starts
-        if starts and trial.source is None:
-            trial.source = source
-        return starts
+    def _starts(self, source: int | None, index: int) -> tuple[Start, ...]:
+        if source is None:
+            return ()
+        return next((each[source, index] for each in self._known if (source, index) in each), ())
 
-    def _evaluate(self, trial: Trial, sweep: _Sweep) -> FoldResult:
-        candidate, began = trial.candidate, clock.now()
+    def _evaluate(
+        self, task: Task, index: int, starts: tuple[Start, ...], deadline: float
+    ) -> FoldResult:
+        candidate, began = task.candidate, clock.now()
         if candidate.fault is not None:
             return FoldResult("failed", exception=candidate.fault)
-        fold = self._runner.folds.get(candidate, sweep.index)
-        if fold is None:
-            return fit_and_score(self._objective, candidate, sweep.index)
+        if self._allowed[candidate.number] == -math.inf:
+            return FoldResult("timed_out")
+        # Held here, since a fold that the cache dropped meanwhile would cost the matrix too.
+        fold = self._fold = self._fold or self._runner.folds.get(candidate, index)
         # Shared preprocessing is not held against the candidate that happens to come first.
         prepared = clock.now()
-        time_left = self.batch.trial_time_limit - trial.spent
         context = TrainContext(
-            starts=self._starts(trial, sweep.index, sweep.previous),
-            deadline=min(self._end, sweep.deadline, prepared + time_left),
-            threads=sweep.threads,
-            workspace=self._runner.workspace(),
-            path_end=candidate.path_end,
+            starts=starts,
+            deadline=min(deadline, prepared + self._allowed[candidate.number]),
+            threads=self._threads,
+            workspace=self._workspace,
+            path_end=task.path_end,
             cancel=self._cancel,
         )
         fit = candidate.model.train(fold.data, context)
@@ -249,32 +202,26 @@ class BatchRun:
         return result
 
     def _score(self, candidate: Candidate, fold: Fold, fit: Fit) -> FoldResult:
-        return score_fit(self._objective, candidate.model, fold, fit)
+        result = score_fit(self._objective, candidate.model, fold, fit)
+        if self._batch.loss_parts and result.status == "ok" and result.scores:
+            scoring, predicted = self._objective.scoring, fold.preprocessing.restore(held_out(fit))
+            losses = scoring.row_losses(fold.test, predicted, fold.classifier)
+            loss = scoring.loss(result.scores[scoring.primary(result.scores)])
+            result.loss_parts = _split_loss(losses, loss, self._batch.loss_parts)
+        return result
 
-    def _keep(self, trial: Trial, index: int, result: FoldResult) -> None:
-        with self._lock:
-            trial.spent += result.solve_time
-            trial.folds[index] = result
-            trial.left -= 1
-            trial.dropped |= result.status == "timed_out"
 
-    def _report(self, trials: list[Trial]) -> BatchReport:
-        results = tuple(
-            sum_up(
-                self._objective,
-                trial.candidate,
-                trial.folds,
-                status="pruned" if trial.pruned or not trial.is_over else None,
-                source_trial=trial.source,
-                worker=self._runner.worker,
-                time_limit=self.batch.trial_time_limit if trial.timed_out else 0.0,
-            )
-            for trial in trials
-        )
-        folds = [fold for trial in trials for fold in trial.folds]
-        errors = (fold.exception for fold in folds if self._objective.raise_errors)
-        nbytes = sum(start.nbytes for fold in folds for start in fold.starts)
-        return BatchReport(self.batch.number, results, nbytes, next(filter(None, errors), None))
+def _plain(error: Exception) -> RayscreenError:
+    """Its message alone, as not every exception can be pickled."""
+    kind = "" if isinstance(error, RayscreenError) else f"{type(error).__name__}: "
+    return RayscreenError(f"{kind}{error}")
+
+
+def _split_loss(row_losses: Array, loss: float, count: int) -> list[float]:
+    """Share `loss` among `count` runs of rows, in proportion to the rows' own losses."""
+    parts = np.add.reduceat(row_losses, np.arange(count) * len(row_losses) // count)
+    total = parts.sum()
+    return (parts * (loss / total) if total > 0 else parts).tolist()
 
 
 def out_of_fold(objective: Objective, chosen: list[Params]) -> list[list[tuple[Any, Array]]]:

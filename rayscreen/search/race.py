@@ -3,28 +3,26 @@
 One fold cannot show how much a difference varies between folds, but its rows can. So a fold's loss
 is kept in parts, one for each run of rows, and two candidates are compared part by part.
 
-`Leader.beats` is the rule. `Race` keeps the leader on the driver, and `RaceRun` prunes on a worker.
+`Leader.beats` is the rule, and `Race` applies it between one stage of folds and the next.
 """
 
+import heapq
 import math
-import threading
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from rayscreen.models.training import Fit
 from rayscreen.qp.problem import Array
-from rayscreen.search.batch import Batch, BatchRun, Trial, TrialRunner
-from rayscreen.search.candidate import Candidate
-from rayscreen.search.evaluation import Fold, FoldResult, held_out
+from rayscreen.search.backlog import Trial
 from rayscreen.search.objective import Objective
-from rayscreen.search.records import BatchReport, Solutions, TrialResult
+from rayscreen.search.records import TrialResult
 
 _PARTS = 32
 _FEWEST_TEST_ROWS = 4
+_FAVOURITES = 3  # finish first, to give the others a leader: one alone often just had a lucky fold
+_KEPT = 5  # finished trials, by which to judge how much the folds differ
 
 _STANDARD_ERRORS = 2.5
 # Folds that differ this much more than their rows explain are unlike: ordered, grouped or in time.
@@ -63,15 +61,18 @@ class Leader:
     caution: float  # multiplies the spread that the rows suggest
     least_spread: float
 
-    def beats(self, candidate: Standing, rival: Standing | None = None) -> bool:
-        """Whether the folds to come will hardly make up the deficit to it, or else to `rival`."""
-        gap, folds = candidate.behind(rival or self.standing), len(candidate.scores)
+    def beats(self, candidate: Standing) -> bool:
+        """Whether the folds to come will hardly make up the candidate's deficit."""
+        gap, folds = candidate.behind(self.standing), len(candidate.scores)
         if (deficit := gap.scores.sum() / folds) <= 0:
             return False
         # Rows with large errors can turn a race, and the leader shows whether any are to come.
         (seen, later), variance = self._row_variances[folds], gap.row_variances.mean()
         if 0 < seen < later:
             variance += (later - seen) * min(variance / seen, 1.0)
+        if not self.least_spread:
+            # A candidate can win back only what the leader loses, however wild its own errors are.
+            variance = min(variance, later)
         spread = max(
             self.caution * math.sqrt(variance),
             math.sqrt(gap.fold_variance),
@@ -110,146 +111,60 @@ def _make_standing(scores: Sequence[float], parts: Sequence[Sequence[float]]) ->
     return Standing(np.array(scores[:folds]), np.array(parts[:folds]))
 
 
-def _split_loss(row_losses: Array, loss: float, count: int) -> list[float]:
-    """Share `loss` among `count` runs of rows, in proportion to the rows' own losses."""
-    parts = np.add.reduceat(row_losses, np.arange(count) * len(row_losses) // count)
-    total = parts.sum()
-    return (parts * (loss / total) if total > 0 else parts).tolist()
-
-
 def can_race(objective: Objective) -> bool:
     data = objective.data
     return not objective.pooled and len(data.folds) > 1 and data.test_rows >= _FEWEST_TEST_ROWS
 
 
 class Race:
-    """The driver's side: who leads, and what that means for the others."""
+    """Who leads, and what that means for the others."""
 
     def __init__(self, objective: Objective) -> None:
         self._scoring = objective.scoring
-        self.leader: Leader | None = None
+        self._n_folds = len(objective.data.folds)
+        self._best: list[TrialResult] = []
+        self.loss_parts = min(_PARTS, objective.data.test_rows)
 
-    def update(self, best: Sequence[TrialResult]) -> None:
-        """Take the best finished trials, best first."""
-        if finished := [own for result in best if (own := self._standing(result))]:
-            self.leader = _make_leader(finished, self._scoring.by_formula)
+    def stage(self, first: int) -> range:
+        """The folds from `first` to the next judgement. Pairs of them keep two cores in step."""
+        return range(first, min(first + max(2 * math.ceil(first / 4), 1), self._n_folds))
 
-    def enter(self, batch: Batch) -> "RaceBatch":
-        return RaceBatch(**vars(batch), leader=self.leader)
+    def update(self, results: Iterable[TrialResult]) -> None:
+        contenders = self._best + [result for result in results if result.status == "ok"]
+        best = heapq.nsmallest(_KEPT, contenders, lambda each: (-each.score, each.number))
+        if [each.number for each in best] != [each.number for each in self._best]:
+            self._best = best
+            self.__dict__.pop("leader", None)
 
-    def is_beaten(self, report: BatchReport) -> bool:
-        """Whether the leader leaves no hope for anything in a report from `if_pruned`."""
-        leader, standings = self.leader, map(self._standing, report.results)
-        return leader is not None and all(own and leader.beats(own) for own in standings)
+    @cached_property
+    def leader(self) -> Leader | None:
+        finished = [own for result in self._best if (own := self._final_standing(result))]
+        return _make_leader(finished, self._scoring.by_formula) if finished else None
 
-    def deficit(self, pruned: TrialResult) -> float | None:
-        """How far a trial was behind the leader, on the folds that it solved."""
-        own = self._standing(pruned)
-        return abs(own.behind(self.leader.standing).scores.mean()) if own and self.leader else None
+    def favourites(self, trials: list[Trial]) -> list[Trial]:
+        """The best of these so far, in the order given."""
+        scores = {each: own.scores.sum() for each in trials if (own := self._standing(each))}
+        best = heapq.nlargest(_FAVOURITES, scores, scores.__getitem__)
+        return [trial for trial in trials if trial in best]
 
-    def _standing(self, result: TrialResult) -> Standing | None:
+    def is_beaten(self, trial: Trial) -> bool:
+        own = self._standing(trial)
+        return bool(own and self.leader and self.leader.beats(own))
+
+    def estimate(self, pruned: TrialResult) -> float | None:
+        """Its score, were it as far behind the leader on all folds as on those that it solved."""
+        if not ((own := self._final_standing(pruned)) and self.leader):
+            return None
+        return self._best[0].score - abs(own.behind(self.leader.standing).scores.mean())
+
+    def _standing(self, trial: Trial) -> Standing | None:
+        folds = trial.folds[: trial.planned]
+        if not all(fold.loss_parts for fold in folds):
+            return None
+        scores = [fold.scores[self._scoring.primary(fold.scores)] for fold in folds]
+        return _make_standing(scores, [fold.loss_parts for fold in folds])
+
+    def _final_standing(self, result: TrialResult) -> Standing | None:
         scores = result.test_scores
         steering = scores[self._scoring.primary(scores)] if scores else []
         return _make_standing(steering, result.loss_parts)
-
-
-@dataclass(frozen=True)
-class RaceBatch(Batch):
-    leader: Leader | None  # when the batch went out
-
-    def start(
-        self,
-        runner: TrialRunner,
-        solutions: Iterable[Solutions],
-        cancel: threading.Event | None = None,
-    ) -> "RaceRun":
-        return RaceRun(runner, self, solutions, cancel)
-
-
-class RaceRun(BatchRun):
-    """Call `prune` after each fold, and `resume` if trials are still `paused` at the end."""
-
-    batch: RaceBatch
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.paused: dict[Trial, Standing] = {}
-        self._judge: Standing | None = None  # who last failed to beat them
-        self._resumed = False
-        self._standings: dict[tuple[Trial, int], Standing | None] = {}  # by the number of folds
-
-    @property
-    def spent(self) -> float:
-        """Seconds of solving so far."""
-        return sum(trial.spent for trial in self._trials.values())
-
-    def solve_all(self, threads: int, on_fold: Callable[[BatchReport], None]) -> None:
-        while not self.done:
-            self.solve(self.steps, threads)
-            self.prune(self.batch.leader)
-            if self.done and self.paused:
-                self.resume()
-            if not self.done:
-                on_fold(self.if_pruned())
-
-    def prune(self, leader: Leader | None, others: Iterable["RaceRun"] = ()) -> None:
-        """Prune those far behind a finished trial, and pause those far behind one that is running.
-
-        Both may be here or in `others`. A paused trial is pruned once a finished one beats it.
-        """
-        steps = self.steps
-        if leader is None or not steps:
-            return
-        best = self._front(self._n_folds, others)
-        if best is not None and best.scores.sum() > leader.standing.scores.sum():
-            leader = replace(leader, standing=best)
-        if leader.standing is not self._judge:
-            self._judge = leader.standing
-            self.paused = {t: own for t, own in self.paused.items() if not leader.beats(own)}
-        front = None if self.done or self._resumed else self._front(steps, others)
-        for trial in self._live():
-            if trial.left and (own := self._standing(trial, steps)):
-                if leader.beats(own):
-                    trial.dropped = trial.pruned = True
-                elif front and leader.beats(own, front):
-                    trial.dropped = trial.pruned = True
-                    self.paused[trial] = own
-
-    def resume(self) -> None:
-        """Let the paused trials go on, as the ones that led them have not kept that lead."""
-        for trial, own in self.paused.items():
-            trial.dropped = trial.pruned = False
-            self._solved[len(own.scores) :] = [False] * (self._n_folds + 1 - len(own.scores))
-        self.paused, self._resumed = {}, True
-
-    def if_pruned(self) -> BatchReport:
-        """The report if every candidate still running were pruned now."""
-        return self._report([trial for trial in self._trials.values() if not trial.deferred])
-
-    def _score(self, candidate: Candidate, fold: Fold, fit: Fit) -> FoldResult:
-        """Also share the loss that steers among runs of rows."""
-        result, scoring = super()._score(candidate, fold, fit), self._objective.scoring
-        if result.status == "ok" and result.scores:
-            predicted = fold.preprocessing.restore(held_out(fit))
-            losses = scoring.row_losses(fold.test, predicted, fold.classifier)
-            loss = scoring.loss(result.scores[scoring.primary(result.scores)])
-            count = min(_PARTS, self._objective.data.test_rows)
-            result.loss_parts = _split_loss(losses, loss, count)
-        return result
-
-    def _settled(self) -> list[Trial]:
-        return [trial for trial in super()._settled() if trial not in self.paused]
-
-    def _front(self, n_folds: int, others: Iterable["RaceRun"]) -> Standing | None:
-        """The best live trial on that many folds, here or in `others`."""
-        runs = dict.fromkeys([self, *others])
-        standings = (run._standing(trial, n_folds) for run in runs for trial in run._live())
-        return max(filter(None, standings), key=lambda own: own.scores.sum(), default=None)
-
-    def _standing(self, trial: Trial, n_folds: int) -> Standing | None:
-        folds, primary = trial.folds[:n_folds], self._objective.scoring.primary
-        key = trial, n_folds
-        if key not in self._standings and all(fold.loss_parts for fold in folds):
-            scores = [fold.scores[primary(fold.scores)] for fold in folds]
-            self._standings[key] = _make_standing(scores, [f.loss_parts for f in folds])
-        return self._standings.get(key)

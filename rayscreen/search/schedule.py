@@ -1,7 +1,11 @@
-"""What runs next: the order of the candidates, the size of a batch, and each one's warm start.
+"""What runs next: the order of the candidates, their folds, and each one's warm start.
 
-Candidates form chains, along which each starts from a near one of smaller C. A batch is a stretch
-of one chain, or several short ones.
+Candidates form chains, along which each starts from a near one of smaller C. A leg takes a stretch
+of one chain, or several short ones, through all folds or through one stage of a race.
+
+A few legs are open at a time. Only the oldest can close, and only when nothing more can be planned.
+Not until then do the sampler, the store and the race see its results. So the plan follows from the
+seed and the number of workers, whatever finishes first.
 """
 
 import itertools
@@ -12,27 +16,36 @@ from typing import TypeVar
 
 import numpy as np
 
+from rayscreen.search.backlog import ByFold, Leg, Trial
+from rayscreen.search.batch import Task
 from rayscreen.search.candidate import Candidate
+from rayscreen.search.evaluation import FoldResult
 from rayscreen.search.objective import Objective, SplitData
+from rayscreen.search.race import Race
+from rayscreen.search.records import TrialResult
 from rayscreen.search.samplers import Sampler
-from rayscreen.search.store import SolutionStore, distances
+from rayscreen.search.store import STORE_BYTES, SolutionStore, distances
 
 _DRAW_AHEAD = 10_000
 _DRAW_AHEAD_ON_A_BUDGET = 36  # more, once sorted, would spend the budget on one corner of the space
-_BATCH_SECONDS = 4.0  # of one core: about what a kill can lose on each worker
-_LARGEST_BATCH = 128
-_FIRST_RACE_BATCH = 4
-_WORK_PER_OVERHEAD = 8
-_LARGEST_ADAPTIVE_BATCH = 16
-_ADAPTIVE_ROUNDS = 25  # a sampler that learns must see results at least this often
+_LONGEST_LEG = 128  # candidates
+_LEG_SECONDS = 60.0  # at the usual cost; a kill can lose a whole leg if it is one path
+_LEG_BYTES = STORE_BYTES // 8  # of solutions
+_LONGEST_ADAPTIVE_LEG = 16
+_ADAPTIVE_LEGS = 100  # for each worker, at least: a sampler that learns must see results often
+# A race takes this many through a stage together: the more, the better its first leader, and the
+# more a kill can lose.
+_LARGEST_FIELD = 256
+_FIELD_SECONDS = 30.0  # for each worker, on the first fold, at the usual cost
 _SHORTEST_PATH = 3
+_UNSOLVED = FoldResult()
 
 Chain = deque[Candidate]
 _Item = TypeVar("_Item")
 
 
 def usual_seconds(data: SplitData) -> float:
-    """A rough cost of one candidate, for use until one has been measured."""
+    """A rough cost of one candidate. A plan cannot go by measured ones, which differ each run."""
     return len(data.folds) * (2e-4 + 5e-9 * data.n_rows**2 * (1 + data.width / 200))
 
 
@@ -42,111 +55,207 @@ def default_time_limit(data: SplitData) -> float:
 
 
 class Schedule:
-    """Draws from the sampler, ahead of time if it does not learn, and hands out runs of chains."""
+    """Draws from the sampler, ahead of time if it does not learn, and plans legs.
+
+    `prune` must give each of the trials that it is passed a result.
+    """
 
     def __init__(
-        self, objective: Objective, sampler: Sampler, taken: set[int], budgeted: bool, race: bool
+        self,
+        objective: Objective,
+        sampler: Sampler,
+        taken: set[int],
+        budgeted: bool,
+        race: Race | None,
+        prune: Callable[[list[Trial]], None],
     ) -> None:
+        self.store = SolutionStore()
         self._objective = objective
         self._sampler = sampler
         self._budgeted = budgeted
         self._race = race
-        # Results may come late, unless a sampler learns from them or a budget may end at any time.
-        self.can_wait = not (sampler.adaptive or budgeted)
+        self._prune = prune
+        self._n_folds = len(objective.data.folds)
+        self._first_folds = race.stage(0) if race else range(self._n_folds)
         # Filling the gaps gives a resumed grid the numbers of an unbroken one.
         self._numbers: Iterator[int] = (n for n in itertools.count() if n not in taken)
         self._chains: list[Chain] = []
-        self._waiting = self._at_first = sampler.total - len(taken)
+        self._left = self._at_first = sampler.total - len(taken)  # candidates in no leg yet
         self._exhausted = False
-        self._measured: float | None = None
+        self._workers = 1
+        self._open: deque[Leg] = deque()
+        self._due: deque[tuple[list[Trial], range]] = deque()  # legs that wait for room to open
+        self._between: list[Trial] = []  # two stages of a race
+        self._places = 0  # that are free in the race's present field
 
     @property
-    def empty(self) -> bool:
-        return not self._chains and (self._exhausted or self._waiting <= 0)
+    def finished(self) -> bool:
+        return not (self._has_candidates or self._open or self._due or self._between)
 
-    def observe(self, seconds: float) -> None:
-        """Note a candidate's cost. A rise counts at once, as a long batch is the worse mistake."""
-        self._measured = max(seconds, ((self._measured or seconds) + seconds) / 2)
+    @property
+    def _has_candidates(self) -> bool:
+        return bool(self._chains) or (self._left > 0 and not self._exhausted)
 
-    def put_back(self, candidates: list[Candidate]) -> None:
-        self._chains.insert(0, deque(candidates))
-        self._waiting += len(candidates)
+    def repeat(self, result: TrialResult) -> None:
+        """Run a trial of an earlier sitting again."""
+        self._sampler.reserve(result.params)
+        self._chains.append(deque([self._objective.resolver.resolve(result.params, result.number)]))
+        self._left += 1
 
-    def take(self, workers: int, overhead: float, seconds_left: float) -> list[Candidate]:
-        """The next batch's candidates; none if all have been handed out."""
-        size = self._size(workers, overhead, seconds_left)
+    def learn(self, results: list[TrialResult]) -> None:
+        if self._race:
+            self._race.update(results)
+        for result in results:
+            score = result.score if result.status == "ok" else None
+            if self._race and self._sampler.adaptive and result.status == "pruned":
+                score = self._race.estimate(result)  # it still shows how bad its region is
+            self._sampler.tell(result.params, score)
+
+    def plan(self, workers: int) -> Iterator[Leg]:
+        """Every leg that can be opened now."""
+        self._workers = workers
+        # Enough to keep the workers busy behind a leg that takes several times as long.
+        most = 3 + math.ceil(2 * (workers - 1) / len(self._first_folds)) if workers > 1 else 1
+        while True:
+            if len(self._open) < most and (self._due or self._refill()):
+                self._open.append(self._make_leg(*self._due.popleft()))
+                yield self._open[-1]
+            elif self._open and not self._open[0].open_folds:
+                self._close(self._open.popleft())
+            else:
+                return
+
+    def _close(self, leg: Leg) -> None:
+        good = (
+            trial.candidate
+            for trial in leg.trials
+            if all(trial.folds[fold].status in ("ok", "unconverged") for fold in leg.folds)
+        )
+        places = {each.number: each.place.on(leg.folds) for each in good}
+        self.store.add(leg.solutions, leg.nbytes, places)
+        arrived = [trial for trial in leg.trials if trial.planned == leg.folds.stop]
+        self._between += [trial for trial in arrived if trial.result is None]
+        self.learn([trial.result for trial in arrived if trial.result is not None])
+
+    def _refill(self) -> bool:
+        """Find the next legs. False if an open one must close first, or if there are no more."""
+        in_fields = self._race is not None and not self._sampler.adaptive
+        while True:
+            if self._between and not (in_fields and (self._open or self._may_enter)):
+                self._go_on(in_fields)
+            if in_fields and not (self._due or self._open or self._between):
+                self._places = self._field_size()
+            if not self._due and (self._may_enter if in_fields else self._has_candidates):
+                self._enter(in_fields)
+            if self._due or self._open or not self._between:
+                return bool(self._due)
+
+    @property
+    def _may_enter(self) -> bool:
+        return self._places > 0 and self._has_candidates
+
+    def _field_size(self) -> int:
+        seconds = usual_seconds(self._objective.data) / self._n_folds
+        size = min(_FIELD_SECONDS * self._workers / seconds, _LARGEST_FIELD)
+        if self._budgeted:  # it may end at any time, so the first results must come soon
+            size = min(size, self._at_first - self._left, _DRAW_AHEAD_ON_A_BUDGET)
+        return max(int(size), 1 if self._budgeted else 4 * self._workers)
+
+    def _enter(self, in_fields: bool) -> None:
+        """Make a leg of new candidates."""
+        folds = self._first_folds
+        if self._sampler.adaptive:
+            size = self._sampler.total // (_ADAPTIVE_LEGS * self._workers)
+            size = max(1, min(size, _LONGEST_ADAPTIVE_LEG, self._leg_size(self._left, folds)))
+        else:
+            size = self._leg_size(min(self._left, self._places) if in_fields else self._left, folds)
         if not self._chains:
             self._draw(size)
-        if not self._chains:
-            return []
-        chain = self._chains.pop(0)
-        # Alone, a candidate that may have killed its worker cannot take others with it.
-        candidates = [chain.popleft()] if chain[0].losses > 1 else _cut(chain, size)
-        if chain:
-            # Other workers take other chains, so this part is done before its rest starts.
-            self._chains.insert(workers - 1, chain)
-        if workers > 1 and not overhead:
-            # Threads pay nothing for a batch, and short last jobs keep them all busy to the end.
-            size = min(size, self._waiting // (2 * workers))
-        while not (chain or candidates[0].losses) and self._next_fits(size - len(candidates)):
-            candidates += self._chains.pop(0)
-        self._waiting -= len(candidates)
-        return candidates
+        # A chain's rest comes last, so that what it starts from is in the store by then.
+        if candidates := _take(self._chains, size, rest_behind=3 * (self._workers - 1)):
+            self._left -= len(candidates)
+            self._places -= len(candidates)
+            trials = [Trial(each, [_UNSOLVED] * self._n_folds) for each in candidates]
+            self._add(trials, folds)
 
-    def _next_fits(self, room: int) -> bool:
-        return any(len(chain) <= room and not chain[0].losses for chain in self._chains[:1])
+    def _go_on(self, in_fields: bool) -> None:
+        """Take the trials that are between two stages to the next, or out of the race."""
+        race, trials, self._between, self._places = self._race, self._between, [], 0
+        assert race is not None
+        if in_fields and race.leader is None and (favourites := race.favourites(trials)):
+            self._between = [trial for trial in trials if trial not in favourites]
+            while favourites[0].planned < self._n_folds:
+                self._share(favourites, race.stage(favourites[0].planned))
+            return
+        if beaten := [trial for trial in trials if race.is_beaten(trial)]:
+            self._prune(beaten)
+            self.learn([trial.result for trial in beaten if trial.result is not None])
+        going = (trial for trial in trials if trial.result is None)
+        for group in _groups(going, lambda trial: trial.planned):
+            self._share(group, race.stage(group[0].planned))
+
+    def _share(self, trials: list[Trial], folds: range) -> None:
+        by_number = {trial.candidate.number: trial for trial in trials}
+        chains = _make_chains([trial.candidate for trial in trials], costly_first=True)
+        size = self._leg_size(len(trials), folds)
+        while candidates := _take(chains, size, rest_behind=0):
+            self._add([by_number[each.number] for each in candidates], folds)
+
+    def _add(self, trials: list[Trial], folds: range) -> None:
+        for trial in trials:
+            trial.planned = folds.stop
+        self._due.append((trials, folds))
+
+    def _leg_size(self, count: int, folds: range) -> int:
+        """As long as can be, for the warm starts, while `count` candidates keep all workers busy."""
+        data, at_once = self._objective.data, self._workers / len(folds)
+        size = min(
+            _LEG_SECONDS / usual_seconds(data) * self._n_folds / len(folds),
+            _LEG_BYTES / (24 * data.n_rows * len(folds)),
+            count / (1.5 * at_once) if at_once > 1 else count,
+        )
+        return max(1, math.ceil(min(size, _LONGEST_LEG)))
 
     def _draw(self, size: int) -> None:
         if not self._sampler.adaptive:
             short = self._budgeted and self._sampler.name != "grid"
-            size = max(size, _DRAW_AHEAD_ON_A_BUDGET if short else _DRAW_AHEAD)
+            size = _DRAW_AHEAD_ON_A_BUDGET if short else _DRAW_AHEAD
         drawn = list(itertools.islice(iter(self._sampler.ask, None), size))
         self._exhausted = len(drawn) < size
         candidates = [
             self._objective.resolver.resolve(params, next(self._numbers)) for params in drawn
         ]
         # Costly ones first leave no worker idle at the end. Cheap ones first get more done on a
-        # budget, and give a race a leader by which to drop the costly ones.
-        chains = _make_chains(candidates, costly_first=not (self._budgeted or self._race))
-        self._chains = list(map(deque, chains))
+        # budget, and give a race of several fields a leader by which to drop the costly ones.
+        several = self._race is not None and len(candidates) > self._places
+        self._chains = _make_chains(candidates, costly_first=not (self._budgeted or several))
 
-    def _size(self, workers: int, overhead: float, seconds_left: float) -> int:
-        if self._budgeted and self._measured is None:
-            return 1  # so that even a short budget gives a result
-        # Timings differ from run to run, and one worker must repeat its batches exactly.
-        measured = self._measured if workers > 1 or self._budgeted else None
-        cost = max(measured or usual_seconds(self._objective.data), 1e-5)
-        worthwhile = _WORK_PER_OVERHEAD * overhead / cost
-        if self._sampler.adaptive:
-            rounds = self._sampler.total / (workers * _ADAPTIVE_ROUNDS)
-            return max(1, int(min(worthwhile, rounds, _LARGEST_ADAPTIVE_BATCH)))
-        size = min(_BATCH_SECONDS, seconds_left / 4) / cost
-        if self._race and self.can_wait and not overhead and self._waiting < self._at_first:
-            # Threads take all batches through a fold together, so they balance without shrinking.
-            share = self._at_first / (2 * workers)
-            return max(1, math.ceil(min(3 * size, share, _LARGEST_BATCH)))
-        if self._race:
-            # Pruning needs a finished leader, and a better one prunes more: begin small.
-            size = min(size, max(_FIRST_RACE_BATCH, self._sampler.total - self._waiting))
-        # Threads share a batch fold by fold, unless they race. Ray's workers take one each.
-        at_once = workers if overhead or self._race else workers / len(self._objective.data.folds)
-        if at_once > 1:
-            # Batches shrink towards the end, so that all workers finish together.
-            share = self._waiting / at_once
-            size = min(size, max(share / 2, min(worthwhile, share)))
-        return max(1, math.ceil(min(size, _LARGEST_BATCH)))
+    def _make_leg(self, trials: list[Trial], folds: range) -> Leg:
+        # Threads change the last digits too, so they are planned: for a search too small to keep
+        # all workers busy, and for the last trial of one that has fewer folds than workers.
+        is_last = self._race is None and not self._has_candidates and len(trials) == 1
+        at_once = (1 if is_last else max(self._at_first, 1)) * self._n_folds
+        tasks, sources = _plan_warm_starts([each.candidate for each in trials], folds, self.store)
+        return Leg(trials, folds, tasks, sources, threads=max(1, self._workers // at_once))
 
 
-def _cut(chain: Chain, size: int) -> list[Candidate]:
-    """Take the first of the equal parts that are no longer than `size`, and what is attached."""
+def _take(chains: list[Chain], size: int, rest_behind: int) -> list[Candidate]:
+    """A part of the first chain, or as many whole chains as fit."""
+    if not chains:
+        return []
+    chain = chains.pop(0)
     parts = math.ceil(len(chain) / size)
     candidates = [chain.popleft() for _ in range(math.ceil(len(chain) / parts))]
-    while chain and len(candidates) < _LARGEST_BATCH and chain[0].is_attached_to(candidates[-1]):
+    while chain and len(candidates) < _LONGEST_LEG and chain[0].is_attached_to(candidates[-1]):
         candidates.append(chain.popleft())
+    if chain:
+        chains.insert(rest_behind, chain)
+    while not chain and chains and len(candidates) + len(chains[0]) <= size:
+        candidates += chains.pop(0)
     return candidates
 
 
-def _make_chains(candidates: list[Candidate], costly_first: bool) -> list[list[Candidate]]:
+def _make_chains(candidates: list[Candidate], costly_first: bool) -> list[Chain]:
     """Group by kernel matrix. Those that share theirs with too few join others of a near γ."""
     chains, loners = [], []
     for group in _groups(candidates, lambda candidate: candidate.kernel):
@@ -160,7 +269,7 @@ def _make_chains(candidates: list[Candidate], costly_first: bool) -> list[list[C
         size = math.ceil(math.sqrt(len(family)))
         strips = (family[first : first + size] for first in range(0, len(family), size))
         chains += [sorted(strip, key=_point) for strip in strips]
-    return sorted(chains, key=_cost, reverse=costly_first)
+    return list(map(deque, sorted(chains, key=_cost, reverse=costly_first)))
 
 
 def _walk(group: list[Candidate]) -> list[Candidate]:
@@ -189,28 +298,35 @@ def _groups(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[li
     return list(groups.values())
 
 
-def plan_warm_starts(candidates: list[Candidate], store: SolutionStore) -> list[object]:
-    """Give each its nearest source, in the batch or the store. Returns the payloads needed."""
+def _plan_warm_starts(
+    candidates: list[Candidate], folds: range, store: SolutionStore
+) -> tuple[list[Task], list[ByFold]]:
+    """Give each its nearest source, in the leg or the store. Also returns what is needed of that."""
     points = np.array([candidate.place.point for candidate in candidates])
     earlier: dict[Hashable, list[int]] = defaultdict(list)
     last_on_path = {candidate.path: candidate for candidate in sorted(candidates, key=_point)}
-    payloads: dict[int, object] = {}
+    tasks: list[Task] = []
+    needed: dict[int, ByFold] = {}
     for index, candidate in enumerate(candidates):
-        stored, family = store.nearest(candidate.place), earlier[candidate.place.family]
-        source, least = (None, math.inf) if stored is None else (stored.trial, stored.distance)
+        stored, family = store.nearest(candidate.place.on(folds)), earlier[candidate.place.family]
+        source = None if stored is None else stored.trial
         if family:
             squares = distances(points[family], points[index])
             nearest = int(squares.argmin())
-            if squares[nearest] < least:
+            if stored is None or squares[nearest] < stored.distance:
                 source, stored = candidates[family[nearest]].number, None
-                least = squares[nearest]
-        pruned = store.nearest(candidate.place.for_first_fold())
-        pruned = pruned if pruned is not None and pruned.distance < least else None
-        payloads |= {id(each.payload): each.payload for each in (stored, pruned) if each}
-        last = last_on_path[candidate.path]
-        candidate.source, candidate.first_fold_source = source, pruned.trial if pruned else None
-        candidate.path_end = None if last is candidate else last.model.C
-        candidate.attached = index > 0 and candidate.is_attached_to(candidates[index - 1])
+        if stored is not None:
+            needed[id(stored.solutions)] = stored.solutions
+        last, before = last_on_path[candidate.path], candidates[index - 1]
+        tasks.append(
+            Task(
+                candidate,
+                source,
+                path_end=None if last is candidate else last.model.C,
+                new_kernel=index == 0 or candidate.kernel != before.kernel,
+                attached=index > 0 and candidate.is_attached_to(before),
+            )
+        )
         if candidate.fault is None:
             family.append(index)
-    return list(payloads.values())
+    return tasks, list(needed.values())

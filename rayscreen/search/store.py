@@ -26,16 +26,16 @@ class Place:
     family: Hashable
     point: tuple[float, ...]
 
-    def for_first_fold(self) -> "Place":
-        """Where a pruned trial is filed, apart from those that have solved every fold."""
-        return Place(("pruned", self.family), self.point)
+    def on(self, folds: range) -> "Place":
+        """Where it is filed for these folds, as a race takes a trial through only some."""
+        return Place((folds.start, self.family), self.point)
 
 
 @dataclass(frozen=True)
 class Neighbour:
     trial: int
     distance: float
-    payload: Any
+    solutions: Any
 
 
 def place_of(model: Any, preprocessing: int) -> Place:
@@ -58,28 +58,38 @@ def distances(sources: Array, target: Any) -> Array:
     return np.einsum("ij,ij->i", steps, steps)
 
 
-@dataclass(frozen=True, eq=False)
-class _StoredBatch:
-    """The solutions of one batch."""
+class Held:
+    """A payload that is in use: by the store, or by work that was planned before its eviction.
 
-    payload: Any
+    A payload is whatever an engine needs to reach a batch's solutions: the arrays themselves, or
+    a reference into Ray's object store.
+    """
+
+    def __init__(self, payload: Any, released: list[Any]) -> None:
+        self.payload = payload
+        self._released = released
+
+    def __del__(self) -> None:
+        self._released.append(self.payload)
+
+
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    solutions: Any
     nbytes: int
     places: dict[int, Place]
 
 
 class SolutionStore:
-    """Holds the newest solutions within a memory cap.
-
-    A payload is whatever an engine needs to reach a batch's solutions: the arrays themselves, or
-    a reference into Ray's object store.
-    """
+    """Holds the newest solutions within a memory cap."""
 
     def __init__(self, max_bytes: int = STORE_BYTES, max_trials: int = STORE_TRIALS) -> None:
         self.max_bytes = max_bytes
         self.max_trials = max_trials
         self.on_evict: Callable[[Any], None] = lambda payload: None
         self.nbytes = 0
-        self._batches: deque[_StoredBatch] = deque()
+        self._released: list[Any] = []
+        self._entries: deque[_Entry] = deque()
         self._indexes: dict[Hashable, _Index] = {}
         self._trials = 0
         self._hits = 0
@@ -97,15 +107,21 @@ class SolutionStore:
         self._hits += hits
         self._requests += requests
 
-    def add(self, payload: Any, nbytes: int, places: dict[int, Place]) -> None:
+    def hold(self, payload: Any) -> Held:
+        """`on_evict` is told of the payload once nothing refers to what this returns."""
+        while self._released:
+            self.on_evict(self._released.pop())
+        return Held(payload, self._released)
+
+    def add(self, solutions: Any, nbytes: int, places: dict[int, Place]) -> None:
         """Keep the solutions of the trials in `places`, dropping the oldest to make room."""
-        self._batches.append(_StoredBatch(payload, nbytes, places))
+        self._entries.append(_Entry(solutions, nbytes, places))
         self.nbytes += nbytes
         self._trials += len(places)
         for trial, place in places.items():
             if place.family not in self._indexes:
                 self._indexes[place.family] = _Index()
-            self._indexes[place.family].append(trial, place.point, payload)
+            self._indexes[place.family].append(trial, place.point, solutions)
         while self.nbytes > self.max_bytes or self._trials > self.max_trials:
             self._evict()
 
@@ -114,19 +130,18 @@ class SolutionStore:
         return None if index is None else index.nearest(place.point)
 
     def clear(self) -> None:
-        while self._batches:
+        while self._entries:
             self._evict()
 
     def _evict(self) -> None:
-        batch = self._batches.popleft()
-        self.nbytes -= batch.nbytes
-        self._trials -= len(batch.places)
-        for place in batch.places.values():
+        entry = self._entries.popleft()
+        self.nbytes -= entry.nbytes
+        self._trials -= len(entry.places)
+        for place in entry.places.values():
             index = self._indexes[place.family]
             index.drop_oldest()
             if not index.entries:
                 del self._indexes[place.family]
-        self.on_evict(batch.payload)
 
 
 class _Index:
@@ -137,13 +152,13 @@ class _Index:
         self._points = np.empty((0, len(WEIGHTS)))
         self._first = 0
 
-    def append(self, trial: int, point: tuple[float, ...], payload: Any) -> None:
+    def append(self, trial: int, point: tuple[float, ...], solutions: Any) -> None:
         size = len(self.entries)
         if self._first + size == len(self._points):
             spare = np.empty((size + 16, len(WEIGHTS)))
             self._points, self._first = np.vstack([self._points[self._first :], spare]), 0
         self._points[self._first + size] = point
-        self.entries.append((trial, payload))
+        self.entries.append((trial, solutions))
 
     def drop_oldest(self) -> None:
         self.entries.popleft()
@@ -152,5 +167,5 @@ class _Index:
     def nearest(self, point: tuple[float, ...]) -> Neighbour:
         squares = distances(self._points[self._first : self._first + len(self.entries)], point)
         index = int(squares.argmin())
-        trial, payload = self.entries[index]
-        return Neighbour(trial, float(squares[index]), payload)
+        trial, solutions = self.entries[index]
+        return Neighbour(trial, float(squares[index]), solutions)

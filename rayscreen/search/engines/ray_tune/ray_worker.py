@@ -4,7 +4,7 @@ import os
 import pickle
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -13,11 +13,11 @@ import ray
 from filelock import FileLock
 
 from rayscreen.models.warmup import compile_solver
-from rayscreen.search.batch import Batch, TrialRunner
-from rayscreen.search.records import Params, Solutions, TrialResult, format_params
+from rayscreen.search.batch import Batch, BatchReport, Solutions, TrialRunner
+from rayscreen.search.records import Params, format_params
 from rayscreen.system.threads import blas_threads
 
-_STORE_SECONDS = 5.0  # Beyond this, solving from cold is quicker than waiting.
+_STORE_SECONDS = 60.0  # A cold start changes the last digits, so only a store that hangs is given up.
 
 
 class RayWorker:
@@ -37,20 +37,18 @@ class RayWorker:
         compile_solver(self._say)
 
     def run(self, config: dict[str, Any], news: dict[str, Any], cancel: Event) -> dict[str, Any]:
-        """Run the batch in `config`. In a race, `news` holds what giving up now would report."""
+        """Run the batch in `config`."""
         batch, sources = pickle.loads(config["batch"].getvalue())
         self._say(f"solving {_title(batch)}")
-        solutions = self._fetch(sources)
-        run = batch.start(self._runner, solutions, cancel)
+        stored = self._fetch(sources)
         with blas_threads(config["cpus"]):
-            run.solve_all(config["cpus"], lambda report: news.update(if_pruned=report))
+            report, solutions = self._runner.run(batch, stored, cancel, config["cpus"])
         if cancel.is_set():
             self._say(f"stopped {_title(batch)}")
             return {}
-        report = run.report()
-        self._say("\n".join(map(self._line, report.results)))
-        stored = self._publish(batch.number, run.solutions())
-        return {"report": report, "stored": stored, "sources_lost": len(solutions) < len(sources)}
+        self._say("\n".join(self._lines(batch, report)))
+        kept = self._publish(batch.number, solutions)
+        return {"report": report, "stored": kept, "sources_lost": len(stored) < len(sources)}
 
     def _fetch(self, batches: list[int]) -> list[Solutions]:
         if not batches:
@@ -76,26 +74,28 @@ class RayWorker:
         self._owner = owner
         return answer
 
-    def _line(self, result: TrialResult) -> str:
-        line = f"trial {result.number} {result.status} in {result.seconds:.3g} s"
-        if result.status == "ok":
-            line += f", score {self._objective.scoring.shown(result.score):.6g}"
-        if result.source_trial is not None:
-            line += (
-                f", from trial {result.source_trial} ({result.screened_proved:.0%} proved,"
-                f" {result.screened_set_aside:.0%} set aside)"
-            )
-        return f"{line}: {_one_line(result.params)} {result.error}".rstrip()
+    def _lines(self, batch: Batch, report: BatchReport) -> Iterator[str]:
+        scoring = self._objective.scoring
+        for sweep, outcomes in zip(batch.sweeps, report.sweeps, strict=True):
+            for task, (result, warm, _) in zip(sweep.tasks, outcomes, strict=False):
+                line = f"trial {task.candidate.number}, fold {sweep.fold}: {result.status}"
+                line += f" in {result.fit_time:.3g} s"
+                if scores := result.scores:
+                    line += f", score {scoring.shown(scores[scoring.primary(scores)]):.6g}"
+                if warm:
+                    line += (
+                        f", from trial {task.source} ({result.proved:.0%} proved,"
+                        f" {result.set_aside:.0%} set aside)"
+                    )
+                yield f"{line}: {_one_line(task.candidate.params)} {result.exception or ''}".rstrip()
 
     def _say(self, text: str) -> None:
         print(text, file=self._log, flush=True)
 
 
 def _title(batch: Batch) -> str:
-    first, more = batch.candidates[0], len(batch.candidates) - 1
-    return f"trial {first.number} ({_one_line(first.params)})" + (
-        f" and {more} more" if more else ""
-    )
+    first = batch.sweeps[0].tasks[0].candidate
+    return f"trial {first.number} ({_one_line(first.params)}) on fold {batch.sweeps[0].fold}"
 
 
 def _one_line(params: Params) -> str:
