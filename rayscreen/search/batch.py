@@ -19,7 +19,14 @@ from rayscreen.models.training import Fit, TrainContext, Workspace
 from rayscreen.qp.gram import DEFAULT_BUDGET, Buffers
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search.candidate import Candidate
-from rayscreen.search.evaluation import Fold, FoldCache, FoldResult, held_out, score_fit
+from rayscreen.search.evaluation import (
+    Fold,
+    FoldCache,
+    FoldResult,
+    fit_and_score,
+    held_out,
+    score_fit,
+)
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Params
 from rayscreen.system import clock
@@ -185,6 +192,8 @@ class _BatchRun:
             return FoldResult("timed_out")
         # Held here, since a fold that the cache dropped meanwhile would cost the matrix too.
         fold = self._fold = self._fold or self._runner.folds.get(candidate, index)
+        if fold is None:
+            return fit_and_score(self._objective, candidate, index)
         # Shared preprocessing is not held against the candidate that happens to come first.
         prepared = clock.now()
         context = TrainContext(

@@ -38,13 +38,6 @@ class Candidate:
     preprocessing: int  # equal for candidates that can share prepared folds
     sample: int | None = None  # the most rows of a fold to fit on
     converted: bool = False  # the user gave scikit-learn's estimator, and expects its answer
-    losses: int = 0  # of workers that were running it
-
-    # Set each time that it is put into a batch.
-    source: int | None = None  # the trial to warm start from: earlier in the batch, or stored
-    first_fold_source: int | None = None  # a nearer one, which was pruned after that fold
-    path_end: float | None = None  # the largest C to come with all else equal
-    attached: bool = False  # it shares a costly factorisation with the candidate before it
 
     @cached_property
     def fault(self) -> Exception | None:

@@ -76,7 +76,11 @@ class Coordinator:
 
     @property
     def stopped_by(self) -> StopReason | None:
-        if self._stopped_by is None and not self._schedule.finished and self.elapsed >= self._budget:
+        if (
+            self._stopped_by is None
+            and not self._schedule.finished
+            and self.elapsed >= self._budget
+        ):
             self.stop("time_budget")
         return self._stopped_by
 

@@ -4,18 +4,13 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
-
-if TYPE_CHECKING:
-    from rayscreen.qp.problem import Start
+from typing import Any, Literal
 
 Params = dict[str, Any]
 SAMPLE = "sample"  # the parameter that fits a candidate on only so many of a fold's rows
 Status = Literal["ok", "failed", "timed_out", "unconverged", "pruned"]
 Route = Literal["fast", "general"]
 StopReason = Literal["finished", "time_budget", "interrupt", "error"]
-# By trial number and then by fold; a fold without a solution holds ().
-Solutions = dict[int, list[tuple["Start", ...]]]
 
 
 @dataclass(frozen=True)
@@ -49,16 +44,6 @@ class TrialResult:
     def seconds(self) -> float:
         """Time spent on all folds together."""
         return sum(self.fit_times) + sum(self.score_times)
-
-
-@dataclass(frozen=True)
-class BatchReport:
-    """A batch's finished trials. One that was cut short is left out, to be run again."""
-
-    batch: int
-    results: tuple[TrialResult, ...]
-    solution_bytes: int = 0
-    exception: Exception | None = None  # the first, if the objective asks for errors to be raised
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,8 @@
 """Small problems for the search's tests."""
 
+import random
+import time
+
 import numpy as np
 from sklearn.datasets import make_classification, make_friedman1
 from sklearn.model_selection import KFold
@@ -30,6 +33,18 @@ def objective(n_rows=90, scoring="neg_mean_squared_error", seed=0, cv=FOLDS, **o
     X, y = regression(n_rows, seed)
     estimator = make_pipeline(StandardScaler(), SVR())
     return Objective(estimator, X, y, cv.split(X), scoring, **options)
+
+
+def dawdling(estimator, X, y):
+    """A scorer that takes another time at each call."""
+    time.sleep(random.SystemRandom().choice([0, 0, 0, 0.002, 0.025]))
+    return -np.mean((estimator.predict(X) - y) ** 2)
+
+
+def story(results):
+    """All that a repeat of a search must have alike, to the last digit."""
+    ordered = sorted(results, key=lambda result: result.number)
+    return [repr((r.params, r.status, r.test_scores, r.source_trial)) for r in ordered]
 
 
 def space(spec=GRID):

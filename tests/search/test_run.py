@@ -18,7 +18,7 @@ from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.objective import Objective
 from rayscreen.search.samplers import SAMPLERS
 from rayscreen.system import clock
-from tests.search.problems import FOLDS, GRID, objective, regression, search
+from tests.search.problems import FOLDS, GRID, dawdling, objective, regression, search, story
 
 RANGES = {"C": loguniform(0.1, 100), "gamma": loguniform(0.01, 1)}
 EASY = {"kernel": ["rbf"], "C": [1.0]}
@@ -45,12 +45,21 @@ def watch(monkeypatch):
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
-def test_one_worker_repeats_exactly(sampler):
+def test_one_worker_starts_all_but_the_first_trial_warm(sampler):
     spec = GRID if sampler == "grid" else RANGES
-    runs = [search(None, spec, sampler=sampler, n_trials=14, seed=3, workers=1) for _ in range(2)]
-    first, second = ([(r.params, r.score, r.source_trial) for r in run.results] for run in runs)
-    assert first == second
-    assert sum(source is not None for _, _, source in first) == 13
+    results = search(None, spec, sampler=sampler, n_trials=14, seed=3, workers=1).results
+    assert sum(result.source_trial is not None for result in results) == 13
+
+
+@pytest.mark.parametrize("race", [False, True])
+@pytest.mark.parametrize("sampler", ["random", "pso"])
+def test_threads_repeat_a_search_whatever_holds_them_up(sampler, race):
+    def run():
+        problem = objective(150, scoring=dawdling)
+        options = {"sampler": sampler, "n_trials": 20, "seed": 3, "workers": 3, "race": race}
+        return story(search(problem, RANGES, **options).results)
+
+    assert run() == run()
 
 
 def test_the_number_of_workers_changes_no_candidate_or_score():

@@ -42,10 +42,24 @@ def test_the_oldest_go_when_the_store_is_full(cap):
     store.on_evict = evicted.append
     values = 10 ** np.random.default_rng(0).uniform(-3, 3, 200)
     for number, C in enumerate(values):
-        store.add(number, 100, {number: place(C=C)})
+        store.add(store.hold(number), 100, {number: place(C=C)})
+    store.hold(None)
     assert (store.nbytes, len(store), evicted) == (4000, 40, list(range(160)))
-    found = [store.nearest(place(C=C)).payload for C in values]
+    found = [store.nearest(place(C=C)).solutions.payload for C in values]
     assert found[160:] == list(range(160, 200))
     assert min(found) >= 160
     store.clear()
-    assert (store.nbytes, store.nearest(place()), len(evicted)) == (0, None, 200)
+    assert (store.nbytes, store.nearest(place())) == (0, None)
+
+
+def test_evicted_solutions_last_while_planned_work_needs_them():
+    store, evicted = SolutionStore(max_trials=1), []
+    store.on_evict = evicted.append
+    store.add(store.hold("needed"), 1, {0: place()})
+    planned = store.nearest(place())
+    for number in (1, 2):
+        store.add(store.hold("newer"), 1, {number: place()})
+    assert "needed" not in evicted
+    del planned
+    store.hold("newest")
+    assert "needed" in evicted

@@ -21,6 +21,7 @@ from threadpoolctl import threadpool_info
 from rayscreen import RayscreenError
 from rayscreen.search.engines.ray_tune import dispatch, settings
 from rayscreen.search.engines.ray_tune.session import ray_session
+from tests.search.problems import story
 from tests.search.ray_tune import tools
 from tests.search.ray_tune.tools import Meeting, assert_matches_libsvm, node_of, search, wait_for
 
@@ -145,7 +146,7 @@ def test_metrics_can_be_scraped(finished, nodes):
     assert values["store_bytes"] >= 8 * 60 * 3 * len(outcome.results)
 
 
-def test_the_dashboard_has_readable_names_and_a_line_for_each_trial(finished, nodes):
+def test_the_dashboard_has_readable_names_and_a_line_for_each_fit(finished, nodes):
     outcome, name = finished
     address = f"http://{nodes.cluster.webui_url}"
     actors = {(a.class_name, a.repr_name) for a in state.list_actors(address, detail=True)}
@@ -154,8 +155,8 @@ def test_the_dashboard_has_readable_names_and_a_line_for_each_trial(finished, no
     logs = Path(nodes.cluster.head_node.get_logs_dir_path()).glob(f"{name}-*.log")
     text = "".join(log.read_text() for log in logs)
     assert re.search(r"^solving trial \d+ \(C=", text, re.MULTILINE)
-    numbers = re.findall(r"^trial (\d+) ok .*: C=.*gamma=", text, re.MULTILINE)
-    assert sorted(map(int, numbers)) == list(range(len(outcome.results)))
+    fits = re.findall(r"^trial (\d+), fold (\d): ok .*: C=.*gamma=", text, re.MULTILINE)
+    assert sorted(fits) == sorted((str(r.number), fold) for r in outcome.results for fold in "012")
 
 
 def test_a_killed_worker_loses_nothing_and_makes_no_noise(nodes, tmp_path, capfd):
@@ -194,9 +195,9 @@ def test_lost_solutions_cost_only_their_warm_starts(nodes):
     def lose_everything(progress):
         if progress.done:
             owner = ray.get_actor(owner_name())
-            ray.get([owner.drop.remote(batch) for batch in range(progress.done + 2)])
+            ray.get([owner.drop.remote(batch) for batch in range(200)])
 
-    outcome = search(on_progress=lose_everything)
+    outcome = search(on_progress=lose_everything, sampler="pso", n_trials=48, workers=1)
     assert_matches_libsvm(outcome)
     assert sum(result.source_trial is None for result in outcome.results) > 2
 
@@ -245,26 +246,32 @@ def test_searches_side_by_side_repeat_a_lone_one_exactly(nodes, tmp_path):
     assert first == swarm(0, tools.score)
 
 
-@dataclass
-class StallsIfPoor:
-    """Lets the poor candidate finish one fold, before there is a leader, and no more."""
-
-    marker: Path
-
-    def __call__(self, estimator, X, y):
-        if estimator.C > 1:
-            wait_for(self.marker.exists)
-        elif self.marker.exists():
-            wait_for(lambda: False)
-        self.marker.touch()
-        return tools.score(estimator, X, y)
+@pytest.mark.parametrize(("sampler", "race"), [("pso", False), ("random", True)])
+def test_delays_and_a_lost_worker_leave_the_local_engines_very_results(
+    nodes, tmp_path, sampler, race
+):
+    options = {"space": RANGES, "sampler": sampler, "n_trials": 30, "workers": 2, "race": race}
+    scorer = tools.Dawdles(tools.DiesOnce(tmp_path / "died") if race else Meeting(tmp_path))
+    on_ray = search(scorer, **options).results
+    assert story(on_ray) == story(search(tools.score, engine="local", **options).results)
+    assert race == any(result.status == "pruned" for result in on_ray)
 
 
-def test_tunes_scheduler_stops_a_trial_that_a_later_leader_beats(nodes, tmp_path):
-    space = [{"C": [1e-4], "gamma": [10.0]}, {"C": [10.0], "gamma": [0.2]}]
-    poor, good = search(StallsIfPoor(tmp_path / "scored"), space=space, race=True).results
-    assert (poor.status, good.status) == ("pruned", "ok")
-    assert np.isfinite(*poor.test_scores.values()).tolist() == [True, False, False]
+def test_a_short_search_gets_a_core_from_a_long_one_which_then_takes_it_back(nodes, tmp_path):
+    def workers():
+        return len(list(tmp_path.glob("worker-*")))
+
+    def on_progress(progress):
+        if workers() > 2:
+            raise RayscreenError("enough")
+
+    slow = tools.Dawdles(Meeting(tmp_path))
+    with ThreadPoolExecutor(1) as pool:
+        long = pool.submit(search, slow, on_progress, RANGES, sampler="pso", n_trials=10**5)
+        wait_for(lambda: workers() == 2)
+        assert_matches_libsvm(search())
+        with pytest.raises(RayscreenError, match="enough"):
+            long.result(tools.PATIENCE)
 
 
 def stalls_at_a_small_gamma(estimator, X, y):

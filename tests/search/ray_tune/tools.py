@@ -41,7 +41,7 @@ def search(
 ):
     X, y = data(seed)
     objective = Objective(SVR(tol=1e-6), X, y, KFold(3).split(X), scoring)
-    settings = SearchSettings(engine="ray", seed=0, **settings)
+    settings = SearchSettings(**{"engine": "ray", "seed": 0, **settings})
     return run_search(objective, make_space(space, n_features=3), settings, on_progress, announce)
 
 
@@ -106,6 +106,17 @@ class DiesOnce:
         except FileExistsError:
             return score(estimator, X, y)
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+@dataclass
+class Dawdles:
+    """A scorer that takes another time at each call."""
+
+    scorer: object
+
+    def __call__(self, estimator, X, y):
+        time.sleep(np.random.default_rng().choice([0, 0, 0.005, 0.05]))
+        return self.scorer(estimator, X, y)
 
 
 def node_of(result):

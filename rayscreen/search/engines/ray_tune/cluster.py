@@ -125,7 +125,7 @@ class OwnerHandle:
     _ping: ray.ObjectRef
 
     def __init__(self, search: str, objective: Objective, store: SolutionStore) -> None:
-        self._search = search
+        self.search = search
         self._store = store
         self._inputs = [ray.put(remote.pack()), ray.put(serialise(objective))]
         self._start()
@@ -153,8 +153,8 @@ class OwnerHandle:
     def _start(self) -> None:
         # On the driver's node, since the search cannot outlive that one anyway.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        options = _Owner.options(name=self._search, get_if_exists=True, scheduling_strategy=here)
-        self._actor = options.remote(self._search, self._inputs)
+        options = _Owner.options(name=self.search, get_if_exists=True, scheduling_strategy=here)
+        self._actor = options.remote(self.search, self._inputs)
         self._ping = self._actor.find.remote([])
 
 

@@ -20,10 +20,10 @@ from rayscreen.search.engines.ray_tune.cluster import (
     size_worker,
 )
 from rayscreen.search.engines.ray_tune.dispatch import (
+    BatchScheduler,
     BatchSearcher,
     Dispatcher,
     EndStopper,
-    RaceScheduler,
     Recorder,
     cause_in,
 )
@@ -124,7 +124,7 @@ def _run_experiment(dispatcher: Dispatcher, config: dict[str, Any]) -> None:
             param_space=config,
             tune_config=tune.TuneConfig(
                 search_alg=BatchSearcher(dispatcher),
-                scheduler=RaceScheduler(dispatcher),
+                scheduler=BatchScheduler(dispatcher),
                 num_samples=-1,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,

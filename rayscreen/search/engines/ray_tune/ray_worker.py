@@ -17,7 +17,9 @@ from rayscreen.search.batch import Batch, BatchReport, Solutions, TrialRunner
 from rayscreen.search.records import Params, format_params
 from rayscreen.system.threads import blas_threads
 
-_STORE_SECONDS = 60.0  # A cold start changes the last digits, so only a store that hangs is given up.
+_STORE_SECONDS = (
+    60.0  # A cold start changes the last digits, so only a store that hangs is given up.
+)
 
 
 class RayWorker:
@@ -36,7 +38,7 @@ class RayWorker:
             _compile_once_per_node(code, self._say)
         compile_solver(self._say)
 
-    def run(self, config: dict[str, Any], news: dict[str, Any], cancel: Event) -> dict[str, Any]:
+    def run(self, config: dict[str, Any], cancel: Event) -> dict[str, Any]:
         """Run the batch in `config`."""
         batch, sources = pickle.loads(config["batch"].getvalue())
         self._say(f"solving {_title(batch)}")

@@ -23,7 +23,6 @@ from filelock import FileLock
 from ray import tune
 
 _POLL_SECONDS = 1.0  # Each report costs the driver time, and a stop waits for the next.
-_RACE_POLL_SECONDS = 0.25
 
 _PACKAGE = "rayscreen"
 # Their objects travel as pickles, or they decide a score, so the nodes must agree on them.
@@ -79,29 +78,28 @@ class SearchWorker(tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._cancel.set()
         self._cancel = Event()
-        self._news: dict[str, Any] = {}
-        self._job = self._thread.submit(self._work, dict(new_config), self._news, self._cancel)
+        self._job = self._thread.submit(self._work, dict(new_config), self._cancel)
         self.config.pop("batch", None)  # Or every result would carry it back.
         return True
 
     def step(self) -> dict[str, Any]:
-        if wait([self._job], _RACE_POLL_SECONDS if self._news else _POLL_SECONDS).not_done:
-            return dict(self._news)
+        if wait([self._job], _POLL_SECONDS).not_done:
+            return {"finished": False}
         error = self._job.exception()
         if error is None:
-            return {**self._job.result(), "done": True}
+            return {**self._job.result(), "finished": True}
         if isinstance(error, ray.exceptions.RayError):
             raise error  # The cluster's fault, which another attempt may not meet.
         node = f"{platform.node()} ({ray.util.get_node_ip_address()})"
         cause = f"{type(error).__name__}: {error}"
-        return {"fault": f"the Ray node {node} cannot run this search ({cause})", "done": True}
+        return {"fault": f"the Ray node {node} cannot run this search ({cause})", "finished": True}
 
     def cleanup(self) -> None:
         self._cancel.set()
 
-    def _work(self, config: dict[str, Any], news: dict[str, Any], cancel: Event) -> dict[str, Any]:
+    def _work(self, config: dict[str, Any], cancel: Event) -> dict[str, Any]:
         self._worker = self._worker or _start_worker(config)
-        return self._worker.run(config, news, cancel) if "batch" in config else {}
+        return self._worker.run(config, cancel) if "batch" in config else {}
 
 
 def _start_worker(config: dict[str, Any]) -> Any:
