@@ -76,6 +76,11 @@ class _Lane:
         return -self.losses, self.order, self.position, self.fold
 
     @property
+    def is_opening(self) -> bool:
+        """The search's first kernel goes alone, so that nothing slow holds up the first results."""
+        return self.order == self.position == 0
+
+    @property
     def fits(self) -> int:
         return len(self.leg.trials) - self.position
 
@@ -183,6 +188,7 @@ class Backlog:
         """One lane, and more to fill `seconds`. Folds that only others have prepared come last."""
         holders, near = self._holders, self._ready[: _LOOK_AHEAD if seconds else 1]
         own = [each for each in near if worker in (holders[each.prepared] or [worker])]
+        own = [each for each in own if each.is_opening] or own
         most = math.ceil((len(self._ready) + sum(map(len, self._running.values()))) / workers)
         lanes: list[_Lane] = []
         for lane in near[:1] if near[0].losses or not own else own[:most]:
@@ -203,7 +209,7 @@ def _positions(lane: _Lane) -> list[int]:
         for position in range(lane.position, len(leg.trials))
         if leg.trials[position].result is None
     )
-    if lane.losses:
+    if lane.losses or lane.is_opening:
         alone = lane.losses >= _MOST_LOSSES - 1
         rest = [*itertools.takewhile(lambda at: not (alone or leg.tasks[at].new_kernel), rest)]
     return [first, *rest]

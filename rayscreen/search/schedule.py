@@ -207,7 +207,7 @@ class Schedule:
         self._due.append((trials, folds))
 
     def _leg_size(self, count: int, folds: range) -> int:
-        """As long as can be, for the warm starts, while `count` candidates keep all workers busy."""
+        """As long as can be, for the warm starts, while `count` candidates keep workers busy."""
         data, at_once = self._objective.data, self._workers / len(folds)
         size = min(
             _LEG_SECONDS / usual_seconds(data) * self._n_folds / len(folds),
@@ -301,7 +301,7 @@ def _groups(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[li
 def _plan_warm_starts(
     candidates: list[Candidate], folds: range, store: SolutionStore
 ) -> tuple[list[Task], list[ByFold]]:
-    """Give each its nearest source, in the leg or the store. Also returns what is needed of that."""
+    """Give each its nearest source, in the leg or the store. Returns the stored ones too."""
     points = np.array([candidate.place.point for candidate in candidates])
     earlier: dict[Hashable, list[int]] = defaultdict(list)
     last_on_path = {candidate.path: candidate for candidate in sorted(candidates, key=_point)}

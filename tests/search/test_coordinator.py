@@ -33,7 +33,14 @@ def shipped(value):
 
 
 def first_tasks(driver):
-    return driver.next_batch()[0].sweeps[0].tasks
+    """All that is done on the first fold, in its order."""
+    runner, tasks = TrialRunner(driver.objective), []
+    while work := driver.next_batch():
+        report, solutions = runner.run(*work)
+        if work[0].sweeps[0].fold == 0:
+            tasks += work[0].sweeps[0].tasks[: len(report.sweeps[0])]
+        driver.record(report, solutions)
+    return tasks
 
 
 def drive(driver, seed, lose_solutions=False):
@@ -153,4 +160,5 @@ def test_a_worker_gets_the_folds_that_it_has_prepared():
 
 @pytest.mark.parametrize(("model", "size"), [("svr", 1), ("twsvr", 8)])
 def test_candidates_of_one_factorisation_stay_together(model, size):
-    assert len(first_tasks(coordinator({**GRID, "model": [model]}, workers=64))) == size
+    batch, _ = coordinator({**GRID, "model": [model]}, workers=64).next_batch()
+    assert len(batch.sweeps[0].tasks) == size

@@ -18,7 +18,7 @@ from rayscreen.search.records import Params, format_params
 from rayscreen.system.threads import blas_threads
 
 _STORE_SECONDS = (
-    60.0  # A cold start changes the last digits, so only a store that hangs is given up.
+    60.0  # A cold start changes the last digits, so give up only on a hung store.
 )
 
 
@@ -89,7 +89,8 @@ class RayWorker:
                         f", from trial {task.source} ({result.proved:.0%} proved,"
                         f" {result.set_aside:.0%} set aside)"
                     )
-                yield f"{line}: {_one_line(task.candidate.params)} {result.exception or ''}".rstrip()
+                line += f": {_one_line(task.candidate.params)} {result.exception or ''}"
+                yield line.rstrip()
 
     def _say(self, text: str) -> None:
         print(text, file=self._log, flush=True)
