@@ -17,9 +17,7 @@ from rayscreen.search.batch import Batch, BatchReport, Solutions, TrialRunner
 from rayscreen.search.records import Params, format_params
 from rayscreen.system.threads import blas_threads
 
-_STORE_SECONDS = (
-    60.0  # A cold start changes the last digits, so give up only on a hung store.
-)
+_STORE_SECONDS = 60.0  # A cold start changes the last digits, so give up only on a hung store.
 
 
 class RayWorker:
