@@ -18,6 +18,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import register_pass
 from numba.extending import intrinsic
 
+from rayscreen.compiled.calls import link_by_address
+
 
 class _WideLower(lowering.Lower):
     def pre_lower(self) -> None:
@@ -129,8 +131,10 @@ class _Cache(caching.FunctionCache):
             super().save_overload(sig, data)
 
 
-def _cached(function: Callable[..., Any], nogil: bool) -> Any:
-    dispatcher: Any = numba.njit(function, nogil=nogil, **_FLAGS)
+def _cached(function: Callable[..., Any], **flags: Any) -> Any:
+    # Unless it is said, a loop that a `leaf` calls could not allocate either.
+    dispatcher: Any = numba.njit(function, _nrt=True, **flags, **_FLAGS)
+    link_by_address(dispatcher)
     with suppress(RuntimeError):  # neither the package's folder nor a home is writable
         dispatcher._cache = _Cache(function)
     return dispatcher
@@ -163,15 +167,14 @@ def brief(function: Callable[..., Any]) -> Any:
     return _cached(function, nogil=False)
 
 
-def part(function: Callable[..., Any], **further: Any) -> Any:
-    """What only compiled code may call."""
-    flags: dict[str, Any] = _FLAGS | {"no_cpython_wrapper": True} | further
-    return numba.njit(function, **flags)
+def part(function: Callable[..., Any]) -> Any:
+    """A loop that only compiled code may call."""
+    return _cached(function, no_cpython_wrapper=True)
 
 
 def leaf(function: Callable[..., Any]) -> Any:
-    """A `part` that allocates nothing, and so is spared the slow counting of references."""
-    return part(function, _nrt=False)
+    """What is built into its compiled callers. It allocates nothing, so counts no references."""
+    return numba.njit(function, no_cpython_wrapper=True, _nrt=False, **_FLAGS)
 
 
 _SAME_SIZE = {types.float32: types.int32, types.int32: types.float32}

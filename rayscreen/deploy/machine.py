@@ -83,21 +83,23 @@ class Decider:
         margins = self.margins(outputs)
         if margins.shape[1] == 1:
             return -margins[:, 0]
-        first, second = self._pairs
-        confidence = margins @ (first - second)
+        confidence = self._tally(margins, -margins)
         return self._votes(margins) + confidence / (3 * (np.abs(confidence) + 1))
 
     def _votes(self, margins: Array) -> Array:
-        first, second = self._pairs
-        return (margins > 0) @ first + (margins <= 0) @ second
+        return self._tally(margins > 0, margins <= 0)
 
-    @cached_property
-    def _pairs(self) -> tuple[Array, Array]:
-        """Each pair's first and second class, one-hot, shape (pairs, classes)."""
+    def _tally(self, for_first: Array, for_second: Array) -> Array:
+        """Each class's sum over its pairs, shape (n, classes)."""
         assert self.classes is not None
-        identity = np.eye(len(self.classes))
-        first, second = np.triu_indices(len(identity), 1)
-        return identity[first], identity[second]
+        count, start = len(self.classes), 0
+        totals = np.zeros((len(for_first), count), np.result_type(for_first, np.int32), order="F")
+        for i in range(count - 1):
+            pairs = slice(start, start + count - 1 - i)
+            totals[:, i] += for_first[:, pairs].sum(axis=1, dtype=totals.dtype)
+            totals[:, i + 1 :] += for_second[:, pairs]
+            start = pairs.stop
+        return totals
 
 
 @dataclass(frozen=True, eq=False)

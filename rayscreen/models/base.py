@@ -99,7 +99,8 @@ class ScreenedEstimator(BaseEstimator, ABC):
 
     def adopt(self, data: TrainingSet, fit: Fit) -> Self:
         """Become fitted with the result of `train`."""
-        self.machine_, self.n_features_in_ = fit.machine, data.n_features
+        self.machine_ = Machine(fit.machine.expansion, fit.machine.rule, fit.machine.classes)
+        self.n_features_in_ = data.n_features
         self.__dict__.pop("feature_names_in_", None)
         if data.feature_names is not None:
             self.feature_names_in_ = data.feature_names

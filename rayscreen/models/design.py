@@ -1,7 +1,6 @@
 """Q = K for SVR and SVC, and the way back from a solution to a prediction."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -51,12 +50,10 @@ class Design:
         return self.sample.points[size:] @ solution.w + solution.b
 
 
-def expansion(
-    kernel: Kernel, data: TrainingSet, duals: Array, solutions: Sequence[Solution]
-) -> Expansion:
-    """The functions Σᵢ duals[i, k] K(·, xᵢ) + b, on their support vectors alone."""
-    intercepts = np.array([solution.b for solution in solutions])
-    if kernel.name == "linear":
-        return Expansion(kernel, None, np.array([each.w for each in solutions]).T, intercepts)
-    support = np.nonzero(duals[:, 0] if len(solutions) == 1 else duals.any(axis=1))[0]
-    return Expansion(kernel, data.vectors(kernel, support), duals.take(support, axis=0), intercepts)
+def expansion(kernel: Kernel, data: TrainingSet, solution: Solution) -> Expansion:
+    """The function Σᵢ aᵢ K(·, xᵢ) + b, on its support vectors alone."""
+    intercepts = np.array([solution.b])
+    if solution.w is not None:
+        return Expansion(kernel, None, solution.w[:, None].copy(), intercepts)
+    support = solution.a.nonzero()[0]
+    return Expansion(kernel, data.vectors(kernel, support), solution.a[support, None], intercepts)

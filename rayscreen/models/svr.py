@@ -5,10 +5,9 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from rayscreen.deploy.machine import Machine
 from rayscreen.models.base import ScreenedEstimator
 from rayscreen.models.design import Design, expansion, precision_for
-from rayscreen.models.training import Fit, TrainContext, TrainingSet
+from rayscreen.models.training import Fit, LazyMachine, TrainContext, TrainingSet
 from rayscreen.qp.problem import Problem
 
 
@@ -63,7 +62,7 @@ class SVR(RegressorMixin, ScreenedEstimator):
         equality = bool(self.fit_intercept)
         problem = Problem(design.gram, data.y, float(self.epsilon), -bound, bound, equality)
         solution = self._solve(problem, context, spread=data.spread)
-        machine = Machine(expansion(kernel, data, solution.a[:, None], [solution]), "mean")
+        machine = LazyMachine(lambda: expansion(kernel, data, solution), "mean")
         if data.held_out is None:
             return Fit(machine, (solution,))
         return Fit(machine, (solution,), design.held_out(solution)[:, None])

@@ -18,7 +18,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, validate_data
 
 from rayscreen.deploy.kernel import Array, Kernel, Points, dense, is_sparse
-from rayscreen.deploy.machine import Machine
+from rayscreen.deploy.machine import Expansion, Machine
 from rayscreen.errors import RayscreenError
 from rayscreen.qp.gram import DEFAULT_BUDGET, Buffers, Sample
 from rayscreen.qp.problem import Solution, Start
@@ -203,6 +203,21 @@ class TrainContext:
     threads: int = 1
     workspace: Workspace = field(default_factory=Workspace)
     path_end: float | None = None
+
+
+class LazyMachine(Machine):
+    """Builds its expansion on demand, as a search reads only the rule."""
+
+    _build: Callable[[], Expansion]
+
+    def __init__(
+        self, build: Callable[[], Expansion], rule: str, classes: Array | None = None
+    ) -> None:
+        vars(self).update(_build=build, rule=rule, classes=classes)
+
+    @cached_property
+    def expansion(self) -> Expansion:  # type: ignore[override]
+        return self._build()
 
 
 @dataclass(frozen=True, eq=False)

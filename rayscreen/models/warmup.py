@@ -10,22 +10,23 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numba.core import event
 
-from rayscreen.compiled.tiles import DOUBLE, SINGLE, Tiles, add_rows
+from rayscreen.compiled.tiles import DOUBLE, SINGLE, Precision, Tiles, add_rows
 from rayscreen.deploy.kernel import Kernel
 from rayscreen.models.likelihood import likelihood
 from rayscreen.qp.gram import StoredGram
 from rayscreen.qp.linear import FactorGram
-from rayscreen.qp.problem import Iterate, Options, Problem
-from rayscreen.qp.screening import Constants, Point, feature_norms, screen
+from rayscreen.qp.problem import Options, Problem
+from rayscreen.qp.screening import Constants
 from rayscreen.qp.solve import solve
+from rayscreen.qp.submatrices import Submatrices
 from rayscreen.qp.thresholds import FEW_COLUMNS
-from rayscreen.qp.working_set import Block, Plan
 from rayscreen.system.threads import available_cores
 
 _SIZE = 8
@@ -58,7 +59,7 @@ def _use_every_loop() -> None:
     # A frozen program's executable would start the program again.
     shared = is_first and available_cores() > 1 and not getattr(sys, "frozen", False)
     with _other_half_in_a_process() if shared else nullcontext():
-        _use_kernels_and_admm()
+        _use_first_half()
     _use_other_half()
 
 
@@ -81,29 +82,31 @@ def _problem(dtype: Any) -> Problem:
     return Problem(gram, np.linspace(-1, 1, _SIZE), 0.1, -bound, bound, equality=True)
 
 
-def _use_kernels_and_admm() -> None:
-    for precision in (SINGLE, DOUBLE):
-        wide = np.zeros((_SIZE, 64), precision.dtype)
-        tiles = Tiles(Kernel("rbf"), wide, precision, 1)
-        tiles.fill_own(np.empty((_SIZE, _SIZE), precision.dtype))
-        tiles.accumulate_own(np.ones(_SIZE), np.zeros(_SIZE))
-        problem = _problem(precision.dtype)
-        assert isinstance(problem.gram, StoredGram)
-        point = Iterate(np.zeros(_SIZE), np.zeros(_SIZE, bool), problem.p, problem.p, False, 1.0, 1)
-        block = Block(problem.gram, problem, point, Plan(problem.gram.at_hand, 0.1, True, 1.0, 1.0))
-        block.admm().approach(0.1, Options().expired)
-    likelihood("laplacian", np.eye(_SIZE), np.ones((_SIZE, 1)), np.ones(_SIZE), 1.0, 1.0)
+def _use_entries(precision: Precision) -> None:
+    wide = np.zeros((_SIZE, 64), precision.dtype)
+    tiles = Tiles(Kernel("rbf"), wide, precision, 1)
+    tiles.fill_own(np.empty((_SIZE, _SIZE), precision.dtype))
+    tiles.accumulate_own(np.ones(_SIZE), np.zeros(_SIZE))
+
+
+def _use_solver(precision: Precision) -> None:
+    problem = _problem(precision.dtype)
+    assert isinstance(problem.gram, StoredGram)
+    whole = Submatrices(problem.gram, problem.gram.at_hand, np.array([0, _SIZE]))
+    whole.solve(problem.terms, Options(), None)
+
+
+def _use_first_half() -> None:
+    _use_solver(SINGLE)
 
 
 def _use_other_half() -> None:
-    for dtype in (np.float32, np.float64):
-        problem = _problem(dtype)
-        problem.gram.block(np.arange(2))
-        rough = solve(problem, Options(max_iter=1))
-        solve(problem, Options(max_iter=1), rough.as_start())
-    point = Point(rough.a, problem.gram.times(rough.a))
-    screened = screen(problem, point, point, feature_norms(problem))
-    Constants(problem, screened, 1.0).applied_to(problem)
+    for precision in (SINGLE, DOUBLE):
+        _use_entries(precision)
+    likelihood("laplacian", np.eye(_SIZE), np.ones((_SIZE, 1)), np.ones(_SIZE), 1.0, 1.0)
+    _use_solver(DOUBLE)
+    problem = _problem(np.float64)
+    Constants(problem, replace(problem), 1.0).applied_to(problem)
     ones = np.ones(2)
     for columns in (2, FEW_COLUMNS + 1):
         solve(Problem(FactorGram(np.eye(2, columns)), ones, 0.0, -ones, ones, False), Options())

@@ -5,27 +5,26 @@ them: at first the free samples and those nearest to becoming free. Violators jo
 extends its factor. When a new factor pays, settled samples leave and every ρ is set anew by (A4).
 """
 
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from rayscreen.compiled.jit import brief, compiled, leaf, reinterpret
-from rayscreen.compiled.tiles import add_rows
+from rayscreen.compiled.jit import leaf, part, reinterpret
 from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.cholesky import extend, substitute
 from rayscreen.qp.optimality import (
     BLOCKED,
+    assign,
     clip,
     demanded,
+    has_expired,
     is_free,
     make_feasible,
     mark_largest,
     violation_of,
 )
-from rayscreen.qp.problem import Array
-from rayscreen.qp.smo import Subproblem, move
+from rayscreen.qp.problem import Array, Progress
+from rayscreen.qp.smo import Selection, Subproblem, descend, move
 
 
 class Scale(NamedTuple):
@@ -53,61 +52,84 @@ class Core(NamedTuple):
     reach: float  # the largest residual that a sample brings into the core
 
 
-class Admm:
-    """The method's state on one block, which it leaves as it is."""
+@part
+def solve_by_admm(
+    host: int,
+    block: Subproblem,
+    selection: Selection,
+    scale: Scale,
+    lines: Array,
+    tol: float,
+    progress: Progress,
+) -> bool:
+    """Improve `block` in place by ADMM, and finish by SMO. False if that missed `tol`.
 
-    def __init__(self, block: Subproblem, scale: Scale, guide: Array | None, lines: Array) -> None:
-        """`guide` is a neighbour's residual, and `lines` is room for a Cholesky factor."""
-        size, lo, hi, epsilon = len(block.a), block.lo, block.hi, block.epsilon
-        # A step moves an estimate by about `noise`, so a wild one would take very many. Only the
-        # whole problem is sure to end with tame residuals.
-        reach = epsilon + tuned.TAME_RESIDUAL * scale.noise if size == scale.samples else math.inf
-        rows, joins = np.zeros((2, size), np.int64)
-        state = block.a.copy(), np.empty(size), np.empty(size)
-        self.core = Core(rows, joins, *state, scale.floor, lo, hi, epsilon, scale.noise, reach)
-        estimate = block.residual if guide is None else guide
-        self.count = _begin(self.core, estimate, scale.size, guide is not None, scale.samples)
-        self.failed = False
-        self._block = block._replace(a=block.a.copy(), residual=block.residual.copy())  # at x
-        self._lines, self._sum = lines, float(block.a.sum())
-        self._known = self._steps_on_factor = self._revisions = 0
+    `lines` is room for a Cholesky factor.
+    """
+    Q, residual, a, lo, hi, epsilon, equality = block
+    guide, extra, used, scratch = selection
+    m, total = len(a), 0.0
+    # A step moves an estimate by about `noise`, so a wild one would take very many. Only the
+    # whole problem is sure to end with tame residuals.
+    reach = epsilon + tuned.TAME_RESIDUAL * scale.noise if m == scale.samples else np.inf
+    rows, joins, room = np.empty(m, np.int64), np.empty(m, np.int64), np.empty((7, m))
+    core = Core(
+        rows, joins, room[0], room[1], room[2], scale.floor, lo, hi, epsilon, scale.noise, reach
+    )
+    at_x = Subproblem(Q, room[3], room[4], lo, hi, epsilon, equality)
+    best = Subproblem(Q, room[5], room[6], lo, hi, epsilon, equality)
+    for i in range(m):
+        core.z[i] = at_x.a[i] = best.a[i] = a[i]
+        at_x.residual[i] = best.residual[i] = residual[i]
+        joins[i], total = 0, total + a[i]
+    count = _begin(core, guide, scale.size, progress.guided, scale.samples)
+    known, on_factor, attempt, done = np.int64(0), np.int64(0), 1, False
+    steps = tuned.FEW_ADMM_STEPS // 2
+    for revision in range(tuned.MOST_REVISIONS):
+        if has_expired(host, progress, tuned.admm_cost(count)):
+            break
+        goal = tuned.ADMM_TOL * tol / 2.0**attempt
+        error, taken = _take_steps(at_x, core, (lines, known, count), total, steps, goal)
+        if not error < np.inf:
+            break
+        known, count, violators = _revise(core, count, at_x, error, goal, on_factor + taken)
+        on_factor = on_factor + taken if known else 0
+        many = violators > tuned.MANY_VIOLATORS * count
+        steps = tuned.FEW_ADMM_STEPS if many else tuned.MANY_ADMM_STEPS
+        if (error < goal and not violators) or revision == tuned.MOST_REVISIONS - 1:
+            _round_off(at_x, core.z, total, best)
+            progress.steps += 1
+            sweeps = tuned.FINISHING_SWEEPS * attempt * (count + tuned.SET_OVERHEAD)
+            limit = min(sweeps, progress.limit - progress.steps)
+            taken, done = descend(best, Selection(best.residual, extra, used, scratch), tol, limit)
+            progress.steps, attempt = progress.steps + taken, attempt + 1
+            if done or progress.steps >= progress.limit:
+                break
+    # ADMM does not descend steadily, so its outcome must prove better to be kept.
+    gain = 0.0
+    for i in range(m):
+        used[i] |= joins[i] > 0
+        gain += (best.a[i] - a[i]) * (residual[i] + best.residual[i]) / 2
+        gain -= epsilon * (abs(best.a[i]) - abs(a[i]))
+    if done or gain > 0:
+        assign(a, best.a)
+    return done
 
-    def approach(self, goal: float, expired: Callable[[], bool]) -> bool:
-        """Step until ρ|x − z| and all violations are below `goal`. False if it gave up."""
-        core, block = self.core, self._block
-        steps = tuned.MANY_ADMM_STEPS if self._revisions else tuned.FEW_ADMM_STEPS // 2
-        while self._revisions < tuned.MOST_REVISIONS and not expired():
-            self._revisions += 1
-            factor = self._lines, self._known, self.count
-            error, taken = _take_steps(block, core, factor, self._sum, steps, goal)
-            if not error < np.inf:
-                self.failed = True
-                return False
-            taken += self._steps_on_factor
-            self._known, self.count, violators = _revise(
-                core, self.count, block, error, goal, taken
-            )
-            self._steps_on_factor = taken if self._known else 0
-            if error < goal and not violators:
-                return True
-            many = violators > tuned.MANY_VIOLATORS * self.count
-            steps = tuned.FEW_ADMM_STEPS if many else tuned.MANY_ADMM_STEPS
-        return False
 
-    def point(self) -> tuple[Array, Array]:
-        """A feasible point near x and z, and its residual."""
-        core, block = self.core, self._block
-        x, residual = block.a, block.residual.copy()
+@part
+def _round_off(at_x: Subproblem, z: Array, total: float, out: Subproblem) -> None:
+    """A feasible point near x and z, and its residual."""
+    _, residual, x, lo, hi, _, equality = at_x
+    target = np.empty(len(x))
+    for i in range(len(x)):
         # z's states with x's values, as Q magnifies any departure from x.
-        free = (core.lo < core.z) & (core.z < core.hi) & (core.z * x > 0)
-        a = np.where(free, x, core.z)
-        make_feasible(a, core.lo, core.hi, block.equality, self._sum)
-        moved = (a != x).nonzero()[0]
-        add_rows(block.Q, moved, (x - a)[moved], residual)
-        return a, residual
+        target[i] = x[i] if lo[i] < z[i] < hi[i] and z[i] * x[i] > 0 else z[i]
+        out.a[i], out.residual[i] = x[i], residual[i]
+    make_feasible(target, lo, hi, equality, total)
+    move(out, target)
 
 
-@compiled
+@part
 def _take_steps(
     block: Subproblem,
     core: Core,
@@ -125,7 +147,8 @@ def _take_steps(
     rows, padded = core.rows[:count], -(-count // lines.shape[1]) * lines.shape[1]
     if known < count and not extend(Q, rows, core.penalty, lines, known):
         return np.inf, 0
-    target = core.z.copy()
+    target = np.empty(len(x))
+    assign(target, core.z)
     for k in range(count):
         target[rows[k]] = x[rows[k]]
     move(block, target)  # the samples that have left the core
@@ -195,7 +218,7 @@ def _enrol(core: Core, i: int, residual: float, size: float, late: bool) -> None
     core.v[i] = a + clip(residual, -core.reach, core.reach) / core.penalty[i]
 
 
-@brief
+@part
 def _begin(core: Core, guide: Array, size: float, guided: bool, n_samples: int) -> int:
     """Choose the first core, and return its size. `guided`: `guide` is a neighbour's residual."""
     n, z, lo, hi, epsilon = len(guide), core.z, core.lo, core.hi, core.epsilon
@@ -219,7 +242,7 @@ def _begin(core: Core, guide: Array, size: float, guided: bool, n_samples: int) 
     return count
 
 
-@brief
+@part
 def _revise(
     core: Core, count: int, block: Subproblem, error: float, goal: float, steps: int
 ) -> tuple[int, int, int]:

@@ -6,17 +6,19 @@ after another, so new rows leave the old ones where they are.
 """
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from rayscreen.compiled.jit import leaf
+from rayscreen.compiled.jit import leaf, part
 from rayscreen.compiled.lanes import each, lane_count, load, put, total, zeros
 from rayscreen.qp.problem import Array
 
 _CHUNK = 128  # lines of two panels, which stay in the fastest cache for all their columns
 
 
+@cache
 def storage_shape(rows: int, dtype: Any) -> tuple[int, int]:
     width = lane_count(dtype)
     return _first_line.py_func(-(-rows // width), width), width
@@ -27,7 +29,7 @@ def _first_line(panel: int, width: int) -> int:
     return width * panel * (panel + 3) // 2
 
 
-@leaf
+@part
 def extend(Q: Array, rows: Array, penalty: Array, lines: Array, known: int) -> bool:
     """Take the factor of rows[:known] to that of all `rows`. False if there is none."""
     width = lines.shape[1]
@@ -105,7 +107,7 @@ def _divide(lines: Array, target: int, diagonal: int) -> bool:
     return True
 
 
-@leaf
+@part
 def substitute(lines: Array, x: Array) -> None:
     """x ← (LLᵀ)⁻¹x. `x` is padded with zeros to whole panels."""
     width = lines.shape[1]

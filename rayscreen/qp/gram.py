@@ -23,7 +23,9 @@ from rayscreen.compiled.tiles import (
 from rayscreen.deploy.kernel import Kernel, Points, is_sparse, squared_norms
 from rayscreen.errors import RayscreenError
 from rayscreen.qp import thresholds as tuned
-from rayscreen.qp.problem import Array, Method, Problem
+from rayscreen.qp.cholesky import storage_shape
+from rayscreen.qp.problem import Array, Entries, Method, Problem
+from rayscreen.qp.smo import MAX_BLOCK
 from rayscreen.qp.working_set import BlockMethod
 from rayscreen.system.threads import in_parts
 
@@ -60,14 +62,14 @@ ROUNDING_UNIT = {np.dtype(kind): float(np.finfo(kind).eps) for kind in (np.float
 
 
 @brief
-def _changes(
-    a: Array, last: Array, product: Array, summed: float, harmless: float
-) -> tuple[Array, Array, float]:
+def changes(
+    a: Array, last: Array, product: Array, summed: Array, harmless: float
+) -> tuple[Array, Array]:
     """The (rows, weights) that take `product` = Q·last to Qa; both are updated for it.
 
     It starts from `last`, from `last` rescaled as after a step along a C path, or from zero. The
-    rounding error of `product` grows with `summed`, the squares of all weights that went into it,
-    which is also returned.
+    rounding error of `product` grows with summed[0], the squares of all weights that went into it,
+    and is of no concern while their root is below `harmless`.
     """
     n, largest, previous, squares = len(a), 0.0, 0.0, 0.0
     for i in range(n):
@@ -75,12 +77,12 @@ def _changes(
         squares += a[i] ** 2
     best, least, total = 0.0, np.inf, squares
     for scale in (1.0, largest / previous if previous > 0 else 0.0, 0.0):
-        count, error = 0, scale**2 * summed
+        count, error = 0, scale**2 * summed[0]
         for i in range(n):
             count += abs(a[i] - scale * last[i]) > 1e-15 * abs(a[i])
             error += (a[i] - scale * last[i]) ** 2
         # Going on from `last` keeps the rounding that an inner solver has just worked against.
-        if count < tuned.FEWER_ROWS * least and error <= tuned.MOST_SUMMED * squares + harmless:
+        if count < tuned.FEWER_ROWS * least and error <= tuned.MOST_SUMMED * squares + harmless**2:
             best, least, total = scale, count, error
     rows, weights, count = np.empty(n, np.int64), np.empty(n), 0
     for i in range(n):
@@ -89,7 +91,8 @@ def _changes(
         last[i] = a[i]
     for j in range(len(product)):
         product[j] = best * product[j] if best else 0.0
-    return rows[:count], weights[:count], total
+    summed[0] = total
+    return rows[:count], weights[:count]
 
 
 class MatrixGram(ABC):
@@ -108,7 +111,8 @@ class MatrixGram(ABC):
         self.diagonal, self.typical = diagonal, total / size
         self.dtype, self.buffers = np.dtype(dtype), buffers or Buffers()
         self.roundoff = ROUNDING_UNIT[self.dtype]
-        self._last, self._product, self._summed = np.zeros(size), np.zeros(columns), 0.0
+        self.noise = self.roundoff * self.typical
+        self._last, self._product, self._summed = np.zeros(size), np.zeros(columns), np.zeros(1)
         self._tol = 0.0  # of the solve that it serves
         self.at_hand = np.empty(0, np.int64)  # rows whose `working_block` costs nothing
 
@@ -130,8 +134,15 @@ class MatrixGram(ABC):
     def outputs(self, problem: Problem, a: Array, tol: float) -> tuple[Array, None]:
         return self.times(a), None
 
-    def noise(self, a: Array) -> float:
-        return ROUNDING_UNIT[self.dtype] * self.typical * math.sqrt(a @ a)
+    def entries(self, tol: float) -> Entries | None:
+        return None
+
+    def room(self, rows: int, factorises: bool = True, matrix: Array | None = None) -> Entries:
+        scratch = self.scratch("set", (min(rows, tuned.LARGEST_COPY),) * 2)
+        lines = self.scratch("factor", storage_shape(rows * factorises, self.dtype))
+        traits = self.diagonal, self.typical or 1.0, float(self.roundoff), self.noise
+        memory = self._last, self._product, self._summed, scratch, lines
+        return Entries(scratch[:0] if matrix is None else matrix, *traits, *memory)
 
     def times(self, a: Array) -> Array:
         """Qa, from the rows where `a` differs from the last call's."""
@@ -139,8 +150,8 @@ class MatrixGram(ABC):
 
     def all_outputs(self, a: Array) -> Array:
         """Qa followed by the held-out columns' sums; valid until the next call."""
-        harmless = (self._tol / (self.roundoff * (self.typical or 1.0))) ** 2
-        rows, weights, self._summed = _changes(a, self._last, self._product, self._summed, harmless)
+        harmless = self._tol / (self.roundoff * (self.typical or 1.0))
+        rows, weights = changes(a, self._last, self._product, self._summed, harmless)
         if len(rows):
             try:
                 self._add(rows, weights, self._product)
@@ -184,6 +195,10 @@ class StoredGram(MatrixGram):
         self.matrix = matrix if matrix.flags.carray else matrix.copy()
         self.at_hand = np.arange(self.size)
 
+    def entries(self, tol: float) -> Entries | None:
+        self._tol = tol
+        return self.room(self.size, matrix=self.matrix) if self.size <= MAX_BLOCK else None
+
     def working_block(self, rows: Array) -> Array:
         return self.matrix if rows is self.at_hand else super().working_block(rows)
 
@@ -212,6 +227,10 @@ class Sample:
             return 0.0
         return float(squared_norms(self.points[: self.size] - self.centre).mean())
 
+    def nbytes(self, precision: Precision) -> int:
+        """Of a whole kernel matrix."""
+        return self.size * self.points.shape[0] * np.dtype(precision.dtype).itemsize
+
     def origin(self, kernel: Kernel, dtype: Any) -> Array | None:
         """The centre for `place`. `single_precision_loss` accounts for that of float32."""
         return origin(kernel, self.points[: self.size]) if dtype == np.float64 else self.centre
@@ -220,7 +239,7 @@ class Sample:
         if kernel.type.unit_diagonal:
             return np.ones(self.size)
         if kernel.name == "precomputed":
-            return self.points.diagonal()
+            return self.points.diagonal().copy()
         known, diagonal = self._last_diagonal
         if known == kernel:
             return diagonal
@@ -381,18 +400,23 @@ def kernel_gram(
     kernel: Kernel, sample: Sample, precision: Precision, buffers: Buffers, threads: int = 1
 ) -> MatrixGram:
     """The kernel matrix of `sample`, kept in the way that suits its size."""
-    shape, dtype = (sample.size, sample.points.shape[0]), np.dtype(precision.dtype)
+    # Nearly every row of a costly kernel gets used, and symmetry halves the cost of them all.
+    nbytes = sample.nbytes(precision)
+    is_stored = nbytes <= tuned.SMALL_MATRIX_BYTES or kernel.name == "precomputed"
+    if is_stored or (nbytes <= buffers.budget and not _is_cheap(kernel, sample, precision)):
+        return stored_gram(kernel, sample, precision, buffers, threads)
+    return KernelGram(kernel, sample, precision, buffers, threads)
+
+
+def stored_gram(
+    kernel: Kernel, sample: Sample, precision: Precision, buffers: Buffers, threads: int
+) -> StoredGram:
+    size, dtype = sample.size, precision.dtype
+    matrix = _take_rows(buffers, (size, sample.points.shape[0]), dtype)
     if kernel.name == "precomputed":
-        matrix, size = _take_rows(buffers, shape, dtype), sample.size
         matrix[:, :size], matrix[:, size:] = sample.points[:size], sample.points[size:].T
         return StoredGram(matrix, buffers)
-    # Nearly every row of a costly kernel gets used, and symmetry halves the cost of them all.
-    is_cheap = _is_cheap(kernel, sample, precision)
-    most = max(tuned.SMALL_MATRIX_BYTES, 0 if is_cheap else buffers.budget)
-    if math.prod(shape) * dtype.itemsize > most:
-        return KernelGram(kernel, sample, precision, buffers, threads)
     points = place(kernel, sample.points, sample.origin(kernel, dtype), dtype)
-    matrix = _take_rows(buffers, shape, dtype)
     Tiles(kernel, points, precision, threads).fill_own(matrix)
     gram = StoredGram(matrix, buffers)
     gram.roundoff = sample.roundoff(kernel, precision)

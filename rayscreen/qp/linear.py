@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from rayscreen.compiled.jit import compiled, part
+from rayscreen.compiled.jit import compiled, leaf
 from rayscreen.deploy.kernel import dense
 from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.newton import ROUNDING, Incumbent, newton, primal_weights
@@ -24,6 +24,7 @@ class FactorGram:
 
     polish_steps = tuned.POLISH_NEWTON_STEPS
     drops_poor_starts = False
+    noise = 0.0  # the outputs are exactly those of w, which also predicts
 
     def __init__(self, Z: Any) -> None:
         if sparse.issparse(Z) and Z.shape[1] > tuned.FEW_COLUMNS:
@@ -42,11 +43,11 @@ class FactorGram:
         w = primal_weights(self.Z, problem, a, tol)
         return self.Z @ w, w
 
-    def noise(self, a: Array) -> float:
-        return 0.0  # the outputs are exactly those of w, which also predicts
-
     def method(self, tol: float) -> Method:
         return _FactorMethod(self)
+
+    def entries(self, tol: float) -> None:
+        return None
 
     def subsample(self) -> None:
         return None
@@ -182,7 +183,7 @@ def _epoch(
     return b, passes
 
 
-@part
+@leaf
 def _dot(row: Array, columns: Array, w: Array) -> float:
     total = 0.0
     if len(columns):
@@ -194,7 +195,7 @@ def _dot(row: Array, columns: Array, w: Array) -> float:
     return total
 
 
-@part
+@leaf
 def _add(row: Array, columns: Array, scale: float, w: Array) -> None:
     if len(columns):
         for j in range(len(row)):

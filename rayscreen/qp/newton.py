@@ -15,8 +15,8 @@ from scipy.sparse.linalg import LinearOperator, cg
 from rayscreen.compiled.jit import compiled, part
 from rayscreen.deploy.kernel import is_sparse
 from rayscreen.qp import thresholds as tuned
-from rayscreen.qp.optimality import Stall, check, is_free, make_feasible
-from rayscreen.qp.problem import Array, Options, Problem
+from rayscreen.qp.optimality import check, has_stalled, is_free, make_feasible
+from rayscreen.qp.problem import Array, Options, Problem, new_progress
 
 ROUNDING = float(np.finfo(np.float64).eps)
 
@@ -77,13 +77,13 @@ def newton(incumbent: Incumbent) -> None:
     if incumbent.Z.shape[1] > tuned.FEW_COLUMNS:
         # Most variables may end far inside a wide box, and a large σ would free them one by one.
         sigma = min(sigma, tuned.WIDE_SIGMA / (problem.gram.diagonal.mean() or 1.0))
-    stall = Stall(tuned.PATIENCE)
+    progress = new_progress()
     for _ in range(tuned.MOST_NEWTON_ROUNDS):
         solved = state.minimise(sigma)
         violation = incumbent.offer(state.a)
         # While σ is small, slow progress is to be expected.
-        counts = not solved or sigma * violation > width
-        if incumbent.finished or stall.after(violation, counts=counts):
+        counts = bool(not solved or sigma * violation > width)
+        if incumbent.finished or has_stalled(progress, violation, np.inf, tuned.PATIENCE, counts):
             return
         sigma *= tuned.SIGMA_GROWTH if solved else 1 / tuned.SIGMA_GROWTH
 

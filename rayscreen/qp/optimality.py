@@ -1,14 +1,13 @@
 """Conditions (2): how far a point is from them, and which samples are nearest to breaking them."""
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from rayscreen.compiled.jit import brief, leaf
+from rayscreen.compiled.calls import ask
+from rayscreen.compiled.jit import brief, leaf, part
 from rayscreen.qp import thresholds as tuned
-from rayscreen.qp.problem import Array, Iterate, Problem
+from rayscreen.qp.problem import Array, Problem, Progress, Terms
 
 # The offset of a sample that cannot move: it loses every comparison without a branch.
 BLOCKED = np.inf
@@ -101,24 +100,45 @@ def measure(
     return (clip(violation, 0.0, np.inf) if abs(gap) < np.inf else np.inf), b, gap, free
 
 
-class Stall:
-    """Tells when rounds no longer lower the violation, nor the objective if it is given."""
+@brief
+def has_stalled(
+    progress: Progress, violation: float, objective: float, patience: int, counts: bool
+) -> bool:
+    """Whether rounds no longer lower either number. Only one that `counts` tries the patience."""
+    if progress.rounds == 0:
+        progress.least_violation = progress.least_objective = np.inf
+    progress.rounds += 1
+    if violation < tuned.PROGRESS * progress.least_violation:
+        progress.least_violation, progress.idle = violation, 0
+    elif objective < progress.least_objective - 1e-12 * abs(objective):
+        progress.least_objective, progress.idle = objective, 0
+    else:
+        progress.idle += counts
+    return progress.idle > patience
 
-    def __init__(self, patience: int) -> None:
-        self._patience, self._idle = patience, 0
-        self._violation = self._objective = math.inf
 
-    def after(
-        self, violation: float, objective: Callable[[], float] | None = None, counts: bool = True
-    ) -> bool:
-        """Whether to give up after this round. Only one that `counts` can try the patience."""
-        if violation < tuned.PROGRESS * self._violation:
-            self._violation, self._idle = violation, 0
-        elif objective and (value := objective()) < self._objective - 1e-12 * abs(value):
-            self._objective, self._idle = value, 0
-        else:
-            self._idle += counts
-        return self._idle > self._patience
+@leaf
+def has_expired(host: int, progress: Progress, work: float) -> bool:
+    """Before about `work` more nanoseconds: whether a deadline or Ctrl-C has ended the solve."""
+    progress.unwatched += work
+    if progress.unwatched > tuned.WATCH and not progress.timed_out:
+        progress.unwatched, progress.timed_out = 0.0, not ask(host, 0)
+    return progress.timed_out
+
+
+@leaf
+def dot(x: Array, y: Array) -> float:
+    total = 0.0
+    for i in range(len(x)):
+        total += x[i] * y[i]
+    return total
+
+
+@leaf
+def assign(target: Array, source: Array) -> None:
+    """target[:] = source, which numba takes seconds to compile."""
+    for i in range(len(target)):
+        target[i] = source[i]
 
 
 class Statistics(NamedTuple):
@@ -131,13 +151,9 @@ class Statistics(NamedTuple):
     spread: float  # the standard deviation of p
 
 
-def statistics(problem: Problem, point: Iterate) -> Statistics:
-    box = problem.lo, problem.hi, problem.epsilon
-    return Statistics(*_statistics(point.a, point.guide, problem.p, *box))
-
-
 @brief
-def _statistics(a: Array, r: Array, p: Array, lo: Array, hi: Array, epsilon: float) -> Any:
+def statistics(terms: Terms, a: Array, r: Array) -> Statistics:
+    p, lo, hi, epsilon, _ = terms
     n, free, violators, support = len(a), 0, 0, 0
     size = residual = total = squares = 0.0
     for i in range(n):
@@ -150,7 +166,7 @@ def _statistics(a: Array, r: Array, p: Array, lo: Array, hi: Array, epsilon: flo
         total += p[i] - p[0]
         squares += (p[i] - p[0]) ** 2
     spread = np.sqrt(abs(squares / n - (total / n) ** 2))
-    return free, violators, size / (support + (support == 0)), residual / n, spread
+    return Statistics(free, violators, size / (support + (support == 0)), residual / n, spread)
 
 
 @brief
@@ -177,7 +193,7 @@ def make_feasible(a: Array, lo: Array, hi: Array, equality: bool, total: float) 
                 a[i] = moved
 
 
-@leaf
+@part
 def mark_largest(keys: Array, count: int, chosen: Array) -> None:
     """Choose the largest key and about `count` − 1 more of the largest, none of them blocked."""
     low, high, best = BLOCKED, -BLOCKED, 0

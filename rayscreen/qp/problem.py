@@ -7,8 +7,9 @@ Equation numbers refer to docs/maths.md.
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from threading import Event
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +19,69 @@ from rayscreen.system import clock
 Array = NDArray[Any]
 
 
+class Entries(NamedTuple):
+    """Q as compiled code takes it. If Python computes with it instead, `matrix` has no rows."""
+
+    matrix: Array  # (n, n), perhaps with further columns
+    diagonal: Array
+    typical: float  # the mean of the diagonal, if `matrix` has rows
+    roundoff: float  # as a Gram's
+    noise: float
+    last: Array  # the vector that was last multiplied
+    product: Array  # last @ matrix
+    summed: Array  # one number: the squares of all weights that went into `product`
+    scratch: Array  # square room for a working set's Q
+    lines: Array  # room for a Cholesky factor
+
+
+class Terms(NamedTuple):
+    """All of (1) but Q."""
+
+    p: Array
+    lo: Array
+    hi: Array
+    epsilon: float
+    equality: bool
+
+
+# What a solve's parts tell each other, in Python or compiled. It starts as zeros.
+PROGRESS = np.dtype(
+    [
+        ("b", float),
+        ("gap", float),
+        ("converged", bool),
+        ("timed_out", bool),
+        ("steps", np.int64),
+        ("proved", float),
+        ("set_aside", float),
+        ("violation", float),
+        ("limit", np.int64),  # of the steps
+        ("guided", bool),  # whether the guide is a neighbour's residual
+        ("is_costly", bool),  # whether the last round dwarfed the cost of screening again
+        ("narrowed", np.int64),  # how often screening has changed the box
+        ("unwatched", float),  # nanoseconds of work since the last look at the deadline
+        ("rounds", np.int64),
+        ("idle", np.int64),  # rounds that lowered neither of the next two
+        ("least_violation", float),
+        ("least_objective", float),
+        ("admm_failed", bool),
+        ("smo_cost", float),  # of the last round
+    ],
+    align=True,
+)
+Progress = Any  # one such record
+
+
+def new_progress() -> Progress:
+    return np.zeros(1, PROGRESS)[0]
+
+
 class Gram(Protocol):
     """A positive semidefinite Q, which need not be stored."""
 
     polish_steps: int  # the most steps worth spending on full precision
     drops_poor_starts: bool  # whether its method does better from zero than from a poor start
+    noise: float  # the rounding error left in `outputs`, over ‖a‖
 
     @property
     def diagonal(self) -> Array:
@@ -44,8 +103,8 @@ class Gram(Protocol):
     def outputs(self, problem: "Problem", a: Array, tol: float) -> tuple[Array, Array | None]:
         """Qa as (2) is checked on it at `tol`, and the w behind it if Q = ZZᵀ."""
 
-    def noise(self, a: Array) -> float:
-        """The rounding error left in those outputs."""
+    def entries(self, tol: float) -> "Entries | None":
+        """Q for one solve to `tol` that needs no Python, if all of it is in memory."""
 
     def method(self, tol: float) -> "Method":
         """The inner solver that suits this Q, for one solve to `tol`."""
@@ -58,10 +117,9 @@ class Method(Protocol):
     """An inner solver. It sees the screened problem, and knows nothing of how it came about."""
 
     patience: int  # rounds without progress before the solve gives up
-    is_costly: bool  # whether its last round dwarfed the cost of screening again
 
-    def improve(self, problem: "Problem", point: "Iterate", options: "Options") -> int:
-        """Improve `point.a`, keeping it feasible, and return the steps taken."""
+    def improve(self, problem: "Problem", point: "Iterate", options: "Options") -> None:
+        """Improve `point.a`, keeping it feasible, and count the steps in its progress."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,12 +136,17 @@ class Problem:
     hi: Array
     equality: bool
     width: float = field(init=False)  # Σ(hi − lo), which grows in proportion to C
-    unfixed: Array = field(init=False)
 
     def __post_init__(self) -> None:
-        room = self.hi - self.lo
-        object.__setattr__(self, "width", float(np.add.reduce(room)))
-        object.__setattr__(self, "unfixed", room.nonzero()[0])
+        object.__setattr__(self, "width", float(np.add.reduce(self.hi - self.lo)))
+
+    @cached_property
+    def unfixed(self) -> Array:
+        return (self.hi - self.lo).nonzero()[0]
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.p, self.lo, self.hi, float(self.epsilon), self.equality)
 
 
 @dataclass(frozen=True)
@@ -100,6 +163,10 @@ class Options:
 
     def expired(self) -> bool:
         return clock.now() > self.deadline or bool(self.cancel and self.cancel.is_set())
+
+    def allows(self, _: int) -> bool:
+        """The answer to compiled code that asks whether to go on."""
+        return not self.expired()
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,9 +190,15 @@ class Iterate:
     used: Array
     residual: Array  # p − Qa − b
     guide: Array  # the best estimate of the optimal residual: a neighbour's, if `guided`
-    guided: bool
-    violation: float
-    steps_left: int
+    progress: Progress
+
+    @property
+    def guided(self) -> bool:
+        return bool(self.progress["guided"])
+
+    @property
+    def violation(self) -> float:
+        return float(self.progress["violation"])
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,38 +2,45 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from rayscreen.compiled.jit import brief, part
+from rayscreen.compiled.jit import brief, leaf, part
 from rayscreen.qp import thresholds as tuned
-from rayscreen.qp.optimality import clip, loss_gap
-from rayscreen.qp.problem import Array, Gram, Problem, Solution
+from rayscreen.qp.optimality import clip, dot, loss_gap
+from rayscreen.qp.problem import Array, Gram, Problem, Solution, Terms
 
 _CENTRED_NORMS: WeakKeyDictionary[Gram, Array] = WeakKeyDictionary()
 
 
-@dataclass(frozen=True, eq=False)
-class Point:
+class Point(NamedTuple):
     """A vector with its product by the problem's Q."""
 
     a: Array
     product: Array
 
 
-def screen(problem: Problem, neighbour: Point, feasible: Point, norms: Array) -> Problem:
-    """The same problem with the box that (3) and (4) prove; lo = hi where a sample is fixed.
+@brief
+def screen(
+    terms: Terms, neighbour: Point, feasible: Point, norms: Array, diagonal: Array, roundoff: float
+) -> None:
+    """Narrow the box, in place, to what (3) and (4) prove; lo = hi where a sample is fixed.
 
     `neighbour` may be any vector. With the solution at the previous C this is SSR-VI, with that
     of any other trial the modified SSR-VI, and with `feasible` itself the rule during a solve.
     """
-    step = feasible.a - neighbour.a
-    distance = max(float(step @ (feasible.product - neighbour.product)), 0.0)
-    radius = math.sqrt(distance / 4 + _gap(problem, neighbour, feasible.a))
-    centre = problem.p - (feasible.product + neighbour.product) / 2
-    reach = radius * norms + _slack(problem, neighbour.a, feasible.a)
-    return _tighten(problem, centre - reach, centre + reach)
+    (a0, product0), (a, product), n, distance = neighbour, feasible, len(norms), 0.0
+    for i in range(n):
+        distance += (a[i] - a0[i]) * (product[i] - product0[i])
+    slack = _slack(diagonal, roundoff, a0, a)
+    radius = math.sqrt(max(distance, 0.0) / 4 + _gap(terms, neighbour, a, slack))
+    lower, upper = np.empty(n), np.empty(n)
+    for i in range(n):
+        centre, reach = terms.p[i] - (product[i] + product0[i]) / 2, radius * norms[i] + slack
+        lower[i], upper[i] = centre - reach, centre + reach
+    _tighten(terms, lower, upper)
 
 
 def constant_solutions(problem: Problem, point: Point, growth: float, norms: Array) -> Problem:
@@ -42,54 +49,59 @@ def constant_solutions(problem: Problem, point: Point, growth: float, norms: Arr
     `point` is feasible for `problem`, and is best its solution.
     """
     length = math.sqrt(max(float(point.a @ point.product), 0.0))
-    inexact = math.sqrt(growth * _gap(problem, point, point.a))
-    slack = _slack(problem, point.a, growth * point.a)
+    gram, screened = problem.gram, replace(problem, lo=problem.lo.copy(), hi=problem.hi.copy())
+    slack = _slack(gram.diagonal, gram.roundoff, point.a, growth * point.a)
+    inexact = math.sqrt(growth * _gap(problem.terms, point, point.a, slack / growth))
     ends = [
         (problem.p - (1 + s) / 2 * point.product, ((s - 1) / 2 * length + inexact) * norms + slack)
         for s in (1.0, growth)
     ]
     lower = np.minimum(*(centre - reach for centre, reach in ends))
     upper = np.maximum(*(centre + reach for centre, reach in ends))
-    return _tighten(problem, lower, upper)
+    _tighten(screened.terms, lower, upper)
+    return screened
 
 
 def feature_norms(problem: Problem) -> Array:
-    """The factors of R in (4). With an intercept any centre is valid; a few rows' mean will do."""
     gram = problem.gram
     if not problem.equality:
-        return np.sqrt(np.maximum(gram.diagonal, 0))
+        return centred_norms(gram.diagonal, np.zeros(len(problem.p)), 0.0)
     if gram not in _CENTRED_NORMS:
-        n = len(problem.p)
-        rows = np.arange(0, n, -(-n // tuned.CENTRE_ROWS))
-        to_centre = gram.mean_row(rows)
-        rounding = 4 * gram.roundoff * gram.diagonal.max()
-        squares = gram.diagonal - 2 * to_centre + (to_centre[rows].mean() + rounding)
-        _CENTRED_NORMS[gram] = np.sqrt(np.maximum(squares, 0))
+        to_centre = gram.mean_row(centre_rows(len(problem.p)))
+        _CENTRED_NORMS[gram] = centred_norms(gram.diagonal, to_centre, gram.roundoff)
     return _CENTRED_NORMS[gram]
 
 
-def is_promising(problem: Problem, point: Point, estimate: Array, growth: float) -> bool:
-    """Whether a rule could fix a useful share, with `point` feasible and `growth` = C/C₀.
+@brief
+def centre_rows(n: int) -> Array:
+    """With an intercept any centre is valid in (4); the mean of a few rows will do."""
+    stride = -(-n // tuned.CENTRE_ROWS)
+    rows = np.empty(-(-n // stride), np.int64)
+    for k in range(len(rows)):
+        rows[k] = k * stride
+    return rows
+
+
+@brief
+def centred_norms(diagonal: Array, to_centre: Array, roundoff: float) -> Array:
+    """The factors of R in (4). `to_centre` is the mean of Q's centre rows, or zero."""
+    n, own = len(diagonal), 4 * roundoff * _largest(diagonal)
+    rows, norms = centre_rows(n), np.empty(n)
+    for k in range(len(rows)):
+        own += to_centre[rows[k]] / len(rows)
+    for i in range(n):
+        norms[i] = math.sqrt(max(diagonal[i] - 2 * to_centre[i] + own, 0.0))
+    return norms
+
+
+@brief
+def is_promising(terms: Terms, point: Point, estimate: Array, s: float) -> bool:
+    """Whether a rule could fix a useful share, with `point` feasible and s = C/C₀.
 
     `estimate` is the neighbour's own residual. One cheap pass spares the rules' cost where R is
     plainly too large. It proves nothing.
     """
-    box = problem.lo, problem.hi, problem.epsilon
-    share = _share_in_reach(point.a, point.product, problem.p, *box, estimate, growth)
-    return bool(share > tuned.WORTH_SCREENING)
-
-
-@brief
-def _share_in_reach(
-    a: Array,
-    product: Array,
-    p: Array,
-    lo: Array,
-    hi: Array,
-    epsilon: float,
-    estimate: Array,
-    s: float,
-) -> float:
+    (p, lo, hi, epsilon, _), (a, product) = terms, point
     n, residual = len(a), np.empty(len(a))
     length = total = squares = b = 0.0
     for i in range(n):
@@ -99,62 +111,65 @@ def _share_in_reach(
         total += product[i]
         squares += product[i] ** 2
     if not length > 0:
-        return 0.0
+        return False
     radius = np.sqrt((1 - 1 / s) ** 2 * length / 4 + abs(loss_gap(a, residual, b, lo, hi, epsilon)))
     # By Cauchy–Schwarz, the typical factor of R in (4) is at least this.
     norm = np.sqrt(abs(squares / n - (total / n) ** 2) / length)
     count = 0
     for i in range(n):
         count += abs(abs(residual[i] - b) - epsilon) > 2 * radius * norm
-    return count / n
+    return count > tuned.WORTH_SCREENING * n
 
 
-def _gap(problem: Problem, neighbour: Point, a: Array) -> float:
+@brief
+def _gap(terms: Terms, neighbour: Point, a: Array, slack: float) -> float:
     """The sum in (3) at a good b, with room for the rounding of Q."""
-    residual, b = problem.p - neighbour.product, 0.0
-    if problem.equality:
-        b = _intercept_floor(residual, problem.lo, problem.hi, problem.epsilon)
-        b = b if math.isfinite(b) else 0.0
-    gap = loss_gap(a, residual, b, problem.lo, problem.hi, problem.epsilon)
-    return max(gap, 0.0) + _slack(problem, neighbour.a, a) * math.sqrt(a @ a)
+    p, lo, hi, epsilon, equality = terms
+    residual = np.empty(len(p))
+    for i in range(len(p)):
+        residual[i] = p[i] - neighbour.product[i]
+    b = _intercept_floor(residual, lo, hi, epsilon) if equality else 0.0
+    gap = loss_gap(a, residual, b if abs(b) < np.inf else 0.0, lo, hi, epsilon)
+    return max(gap, 0.0) + slack * math.sqrt(dot(a, a))
 
 
-def _slack(problem: Problem, first: Array, second: Array) -> float:
+@leaf
+def _largest(values: Array) -> float:
+    largest = 0.0
+    for i in range(len(values)):
+        largest = max(largest, values[i])
+    return largest
+
+
+@brief
+def _slack(diagonal: Array, roundoff: float, first: Array, second: Array) -> float:
     """How far the rounding of Q may have moved a residual."""
-    gram = problem.gram
-    size = math.sqrt(max(first @ first, second @ second))
-    return max(gram.roundoff, 1e-14) * float(gram.diagonal.max()) * size
+    size = math.sqrt(max(dot(first, first), dot(second, second)))
+    return max(roundoff, 1e-14) * _largest(diagonal) * size
 
 
-def _tighten(problem: Problem, lower: Array, upper: Array) -> Problem:
+@brief
+def _tighten(terms: Terms, lower: Array, upper: Array) -> None:
     """Apply (2) to intervals for p − Qa*, after bounding the intercept by (5)."""
-    lo, hi, epsilon = problem.lo, problem.hi, problem.epsilon
-    if problem.equality:
+    _, lo, hi, epsilon, equality = terms
+    mirror, floor, ceiling = np.empty((3, len(lo))), 0.0, 0.0
+    for i in range(len(lo)):
+        mirror[0, i], mirror[1, i], mirror[2, i] = -upper[i], -hi[i], -lo[i]
+    if equality:
         floor = _intercept_floor(lower, lo, hi, epsilon)
-        ceiling = -_intercept_floor(-upper, -hi, -lo, epsilon)
-        lower, upper = lower - ceiling, upper - floor
-    new_lo, new_hi = _proved_box(lower, upper, lo, hi, epsilon)
-    return replace(problem, lo=new_lo, hi=new_hi)
+        ceiling = -_intercept_floor(mirror[0], mirror[1], mirror[2], epsilon)
+    for i in range(len(lo)):
+        least = _least(lower[i] - ceiling, lo[i], hi[i], epsilon)
+        lo[i], hi[i] = least, -_least(floor - upper[i], -hi[i], -lo[i], epsilon)
 
 
-@part
+@leaf
 def _least(r: float, lo: float, hi: float, epsilon: float) -> float:
     """The smallest aᵢ that (2) allows if the optimal residual is at least r."""
     return hi if r > epsilon else (clip(0.0, lo, hi) if r > -epsilon else lo)
 
 
-@brief
-def _proved_box(
-    lower: Array, upper: Array, lo: Array, hi: Array, epsilon: float
-) -> tuple[Array, Array]:
-    new_lo, new_hi = np.empty(len(lo)), np.empty(len(lo))
-    for i in range(len(lo)):
-        new_lo[i] = _least(lower[i], lo[i], hi[i], epsilon)
-        new_hi[i] = -_least(-upper[i], -hi[i], -lo[i], epsilon)
-    return new_lo, new_hi
-
-
-@brief
+@part
 def _intercept_floor(lower: Array, lo: Array, hi: Array, epsilon: float) -> float:
     """A b at which the residuals' lower ends still force Σa > 0, so b* is larger: (5)."""
     low, high, width = np.inf, -np.inf, 0.0
@@ -186,7 +201,7 @@ class Constants:
     def prove(problem: Problem, solution: Solution, growth: float) -> "Constants":
         point = Point(solution.a, problem.p - solution.residual - solution.b)
         ahead = Point(growth * point.a, growth * point.product)
-        last = replace(problem, lo=growth * problem.lo, hi=growth * problem.hi)
+        last = problem.terms._replace(lo=growth * problem.lo, hi=growth * problem.hi)
         if not is_promising(last, ahead, solution.residual, growth):
             return Constants(problem, problem, growth)
         screened = constant_solutions(problem, point, growth, feature_norms(problem))

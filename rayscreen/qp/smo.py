@@ -11,7 +11,7 @@ import numpy as np
 from rayscreen.compiled.jit import compiled, leaf, part, reinterpret
 from rayscreen.compiled.tiles import add_rows, gather
 from rayscreen.qp import thresholds as tuned
-from rayscreen.qp.optimality import clip, fall_offset, measure, rise_offset, working_set
+from rayscreen.qp.optimality import assign, clip, fall_offset, measure, rise_offset, working_set
 from rayscreen.qp.problem import Array
 
 # An argmax does not vectorise, but an integer maximum does, and positive floats sort as their
@@ -180,7 +180,8 @@ def descend(block: Subproblem, selection: Selection, tol: float, limit: int) -> 
     Q, residual, a, lo, hi, epsilon, equality = block
     guide, extra, used, scratch = selection
     m, steps, first, crawled = len(a), 0, True, False
-    target = a.copy()
+    target = np.empty(m)
+    assign(target, a)
     while True:
         violation, b, _, free = measure(a, residual, lo, hi, epsilon, equality)
         for k in range(m):

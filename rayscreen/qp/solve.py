@@ -2,14 +2,70 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from rayscreen.compiled.jit import brief
+from rayscreen.compiled.calls import ask, hosted
+from rayscreen.compiled.jit import compiled, leaf, part
+from rayscreen.compiled.tiles import add_rows
 from rayscreen.qp import thresholds as tuned
-from rayscreen.qp.optimality import Stall, check, make_feasible
-from rayscreen.qp.problem import Array, Iterate, Method, Options, Problem, Solution, Start
-from rayscreen.qp.screening import Point, feature_norms, is_promising, screen
+from rayscreen.qp.gram import changes
+from rayscreen.qp.optimality import assign, dot, has_expired, has_stalled, make_feasible, measure
+from rayscreen.qp.problem import (
+    Array,
+    Entries,
+    Iterate,
+    Method,
+    Options,
+    Problem,
+    Progress,
+    Solution,
+    Start,
+    Terms,
+    new_progress,
+)
+from rayscreen.qp.screening import (
+    Point,
+    centre_rows,
+    centred_norms,
+    feature_norms,
+    is_promising,
+    screen,
+)
+from rayscreen.qp.smo import Subproblem
+from rayscreen.qp.working_set import plan_round, solve_block
+
+# What the loop asks of Python, if it does not hold Q's entries. `has_expired` asks for task 0.
+_START, _MULTIPLY, _NORMS, _IMPROVE = 1, 2, 3, 4
+_NO_MATRIX, _NO_VECTOR = np.empty((0, 0), np.float32), np.empty(0)
+
+
+class Settings(NamedTuple):
+    """The options as the loop takes them."""
+
+    tol: float
+    max_iter: int
+    prove: bool
+    set_aside: bool
+    patience: int = tuned.PATIENCE
+    drops_poor_starts: bool = True
+
+    @staticmethod
+    def of(options: Options, *further: int) -> "Settings":
+        return Settings(options.tol, options.max_iter, options.prove, options.set_aside, *further)
+
+
+class Vectors(NamedTuple):
+    """A solve's own. At first `a` and `guide` are the neighbour's, and the box is a proved one."""
+
+    a: Array
+    residual: Array
+    used: Array
+    guide: Array  # the best estimate of the optimal residual
+    lo: Array
+    hi: Array
+    norms: Array  # of (4)
 
 
 def solve(
@@ -20,11 +76,79 @@ def solve(
     `known` is the same problem in a narrower box that is already proved. Neither it nor `start`
     can change the answer: (2) is checked on every sample, in the full box.
     """
+    n, box, progress = len(problem.p), known or problem, new_progress()
+    own = np.empty(n), np.empty(n), np.zeros(n, np.bool_), np.empty(n)
+    vectors = Vectors(*own, box.lo.copy(), box.hi.copy(), np.empty(n))
+    growth = 0.0 if start is None else problem.width / start.width
     if start is not None:
-        warm = _Solve(problem, options, start, known or problem)
-        if not warm.is_worse_than_cold():
-            return warm.run()
-    return _Solve(problem, options, _subsampled_start(problem, options), known or problem).run()
+        _put_start(start, vectors, progress)
+    progress["timed_out"] = options.expired()
+    entries = problem.gram.entries(options.tol) if is_compiled_whole(options) else None
+    host = None if entries else _Host(problem, options, vectors, progress)
+    if host is None:
+        serve, settings = options.allows, Settings.of(options)
+    else:
+        serve, entries = host.serve, host.entries
+        settings = Settings.of(options, host.method.patience, problem.gram.drops_poor_starts)
+    hosted(run, serve, problem.terms, entries, vectors, growth, settings, progress)
+    b, gap, *outcome = progress.item()[:7]
+    w = None if host is None else host.w
+    return Solution(vectors.a, b, vectors.residual, problem.width, gap, *outcome, w)
+
+
+def is_compiled_whole(options: Options) -> bool:
+    """Whether a solve with these options needs no Python, if its matrix is stored."""
+    return options.solver == "auto" and options.set_aside
+
+
+def _put_start(start: Start, vectors: Vectors, progress: Progress) -> None:
+    vectors.a[:] = start.a
+    if start.residual is not None:
+        vectors.guide[:], progress["guided"] = start.residual, True
+
+
+class _Host:
+    """Does the loop's work with a Q that it does not hold, or by another inner solver."""
+
+    def __init__(
+        self, problem: Problem, options: Options, vectors: Vectors, progress: Progress
+    ) -> None:
+        self.problem, self.options, self.vectors, self.progress = (
+            problem,
+            options,
+            vectors,
+            progress,
+        )
+        self.method, gram = _method(problem, options), problem.gram
+        traits = gram.diagonal, 1.0, float(gram.roundoff), gram.noise
+        product = _NO_VECTOR, np.empty(len(problem.p)), _NO_VECTOR
+        self.entries = Entries(_NO_MATRIX, *traits, *product, _NO_MATRIX, _NO_MATRIX)
+        self.w: Array | None = None
+        self._screened, self._narrowed = problem, -1
+
+    def serve(self, task: int) -> bool:
+        problem, options, vectors, progress = (
+            self.problem,
+            self.options,
+            self.vectors,
+            self.progress,
+        )
+        if task == _MULTIPLY:
+            self.entries.product[:], self.w = problem.gram.outputs(problem, vectors.a, options.tol)
+        elif task == _NORMS:
+            vectors.norms[:] = feature_norms(problem)
+        elif task == _START:
+            if (start := _subsampled_start(problem, options)) is not None:
+                _put_start(start, vectors, progress)
+        elif task == _IMPROVE:
+            if self._narrowed != progress["narrowed"]:
+                self._screened = replace(problem, lo=vectors.lo, hi=vectors.hi)
+                self._narrowed = progress["narrowed"]
+            point = Iterate(vectors.a, vectors.used, vectors.residual, vectors.guide, progress)
+            self.method.improve(self._screened, point, options)
+        else:
+            return not options.expired()
+        return True
 
 
 def _subsampled_start(problem: Problem, options: Options) -> Start | None:
@@ -69,115 +193,154 @@ def polished(problem: Problem, options: Options, solution: Solution) -> Solution
     return replace(exact, iterations=steps, proved=solution.proved, set_aside=solution.set_aside)
 
 
-class _Solve:
-    def __init__(
-        self, problem: Problem, options: Options, start: Start | None, screened: Problem
-    ) -> None:
-        n = len(problem.p)
-        self.problem, self.screened, self.options = problem, screened, options
-        self.method, self.prove = _method(problem, options), options.prove
-        self.a, self.guide, self.growth = _warm_start(problem, start)
-        self.used, self.steps = np.zeros(n, np.bool_), 0
-        most = max(tuned.MOST_STEPS, tuned.MOST_STEPS_A_ROW * n)
-        self.limit = options.max_iter if options.max_iter >= 0 else most
-        self._enter_box()
-
-    def run(self) -> Solution:
-        stall, tol = Stall(self.method.patience), self.options.tol
-        for _ in range(tuned.MOST_ROUNDS + len(self.a)):
-            if not self.state.violation > tol:
+@compiled
+def run(
+    host: int,
+    terms: Terms,
+    entries: Entries,
+    vectors: Vectors,
+    growth: float,
+    settings: Settings,
+    progress: Progress,
+) -> None:
+    """The rounds of a solve. `growth` is C/C₀, or 0 without a neighbour."""
+    p, _, _, epsilon, equality = terms
+    a, residual, used, guide, lo, hi, _ = vectors
+    n, tol, prove, is_held = len(p), settings.tol, settings.prove, len(entries.matrix) > 0
+    box = Terms(p, lo, hi, epsilon, equality)
+    most = max(tuned.MOST_STEPS, tuned.MOST_STEPS_A_ROW * n)
+    progress.limit = settings.max_iter if settings.max_iter >= 0 else most
+    if growth:
+        growth = _rescale(a, growth, terms.lo, terms.hi)
+        make_feasible(a, lo, hi, equality, 0.0)
+        _check(host, terms, entries, vectors, tol, progress)
+        gain, length = _objective_terms(terms, a, entries.product)
+        # The objective may want a small fraction of the start, as after a long jump in γ.
+        is_poor = gain < tuned.POOR_START * length and progress.violation > tol
+        growth = 0.0 if is_poor and settings.drops_poor_starts else growth
+    if not growth:
+        growth, progress.guided = 1.0, False
+        for i in range(n):
+            a[i] = 0.0
+        if not is_held:
+            ask(host, _START)
+        make_feasible(a, lo, hi, equality, 0.0)
+        _check(host, terms, entries, vectors, tol, progress)
+    for _ in range(tuned.MOST_ROUNDS + n):
+        work = n * tuned.round_steps(n) / 8 if is_held else np.inf
+        if not progress.violation > tol or has_expired(host, progress, work):
+            break
+        gain, length = _objective_terms(terms, a, entries.product)
+        if progress.steps >= progress.limit or progress.violation == np.inf:
+            break
+        if has_stalled(
+            progress, progress.violation, length / 2 - gain, settings.patience, np.bool_(True)
+        ):
+            break
+        due = prove and (progress.steps == 0 or progress.is_costly)
+        if due and _screen(host, box, entries, vectors, growth, progress):
+            make_feasible(a, lo, hi, equality, 0.0)
+            _check(host, terms, entries, vectors, tol, progress)
+            if progress.violation <= tol:
                 break
-            if self.options.expired():
-                return self._solution(timed_out=True)
-            hopeless = self.steps >= self.limit or self.state.violation == math.inf
-            if hopeless or stall.after(self.state.violation, self._objective):
-                break
-            self._screen()
-            if self.state.violation <= tol:
-                break
-            point = Iterate(
-                self.a,
-                self.used,
-                self.residual,
-                guide=self.estimate,
-                guided=self.guide is not None,
-                violation=self.state.violation,
-                steps_left=self.limit - self.steps,
-            )
-            self.steps += max(1, self.method.improve(self.screened, point, self.options))
-            self.guide, self.growth = None, 1.0
-            self._check()
-        return self._solution(timed_out=False)
+        # A proof is about the exact optimum; a point near it may still need a fixed sample.
+        if measure(a, residual, lo, hi, epsilon, equality)[0] <= tol:
+            assign(lo, terms.lo)
+            assign(hi, terms.hi)
+            prove, progress.narrowed = False, progress.narrowed + 1
+        before = progress.steps
+        if is_held:
+            plan = plan_round(box, a, guide, entries.typical, tol, progress)
+            block = Subproblem(entries.matrix, residual, a, lo, hi, epsilon, equality)
+            solve_block(host, block, guide, used, entries, plan, settings.set_aside, progress)
+        else:
+            ask(host, _IMPROVE)
+        progress.steps, progress.guided, growth = max(progress.steps, before + 1), False, 1.0
+        _check(host, terms, entries, vectors, tol, progress)
+    _conclude(terms, vectors, entries.noise, settings, progress)
 
-    def is_worse_than_cold(self) -> bool:
-        """Whether the objective wants a small fraction of the start, as after a long jump in γ."""
-        problem, a = self.problem, self.a
-        if not problem.gram.drops_poor_starts or self.state.violation <= self.options.tol:
-            return False
-        gain = a @ problem.p - problem.epsilon * np.abs(a).sum()
-        return gain < tuned.POOR_START * (a @ self.product)
 
-    def _objective(self) -> float:
-        problem, a = self.problem, self.a
-        return a @ (self.product / 2 - problem.p) + problem.epsilon * np.abs(a).sum()
+@part
+def _check(
+    host: int, terms: Terms, entries: Entries, vectors: Vectors, tol: float, progress: Progress
+) -> None:
+    """Check (2) on every sample, in the full box."""
+    p, lo, hi, epsilon, equality = terms
+    a, residual, product = vectors.a, vectors.residual, entries.product
+    if len(entries.matrix):
+        harmless = tol / (entries.roundoff * entries.typical)
+        rows, weights = changes(a, entries.last, product, entries.summed, harmless)
+        add_rows(entries.matrix, rows, weights, product)
+    elif not ask(host, _MULTIPLY):
+        progress.violation = np.inf
+        return
+    for i in range(len(a)):
+        residual[i] = p[i] - product[i]
+    progress.violation, progress.b, progress.gap, _ = measure(
+        a, residual, lo, hi, epsilon, equality
+    )
+    for i in range(len(a)):
+        residual[i] -= progress.b
+    if not progress.guided:  # a neighbour's own is far nearer than its rescaled solution's
+        assign(vectors.guide, residual)
 
-    @property
-    def estimate(self) -> Array:
-        """Of the optimal residual. A neighbour's own is far nearer than its rescaled solution's."""
-        return self.residual if self.guide is None else self.guide
 
-    def _enter_box(self) -> None:
-        make_feasible(self.a, self.screened.lo, self.screened.hi, self.problem.equality, 0.0)
-        self._check()
+@leaf
+def _objective_terms(terms: Terms, a: Array, product: Array) -> tuple[float, float]:
+    """pᵀa − ε‖a‖₁ and aᵀQa."""
+    gain = 0.0
+    for i in range(len(a)):
+        gain += a[i] * terms.p[i] - terms.epsilon * abs(a[i])
+    return gain, dot(a, product)
 
-    def _check(self) -> None:
-        """Check (2) on every sample, in the full box."""
-        problem = self.problem
-        self.product, self.w = problem.gram.outputs(problem, self.a, self.options.tol)
-        self.residual = problem.p - self.product
-        self.state = check(problem, self.a, self.residual)
-        self.residual -= self.state.b
 
-    def _screen(self) -> None:
-        """Narrow the box by (3) and (4), with a₀ the neighbour at first and then the iterate."""
-        a, growth, point = self.a, self.growth, Point(self.a, self.product)
-        due = self.prove and (self.steps == 0 or self.method.is_costly)
-        if due and is_promising(self.screened, point, self.estimate, growth):
-            neighbour = Point(a / growth, self.product / growth)
-            box = screen(self.screened, neighbour, point, feature_norms(self.problem))
-            self.screened = box
-            if ((a < box.lo) | (a > box.hi)).any():
-                self._enter_box()
-        if self.screened is not self.problem:
-            # A proof is about the exact optimum; a point near it may still need a fixed sample.
-            within = check(self.screened, a, self.residual).violation
-            if within <= self.options.tol < self.state.violation:
-                self.screened, self.prove = self.problem, False
+@part
+def _screen(
+    host: int, box: Terms, entries: Entries, vectors: Vectors, growth: float, progress: Progress
+) -> bool:
+    """Narrow the box by (3) and (4), with a₀ = a/growth. Returns whether `a` is now outside it."""
+    a, norms, n = vectors.a, vectors.norms, len(vectors.a)
+    point = Point(a, entries.product)
+    if not is_promising(box, point, vectors.guide, growth):
+        return False
+    if len(entries.matrix):
+        rows, to_centre = centre_rows(n), np.empty(n)
+        weights = np.empty(len(rows))
+        for i in range(n):
+            to_centre[i] = 0.0
+        for k in range(len(rows)):
+            weights[k] = box.equality / len(rows)
+        add_rows(entries.matrix, rows, weights, to_centre)
+        norms = centred_norms(entries.diagonal, to_centre, entries.roundoff)
+    elif not ask(host, _NORMS):
+        return False
+    neighbour, outside = Point(np.empty(n), np.empty(n)), False
+    for i in range(n):
+        neighbour.a[i], neighbour.product[i] = a[i] / growth, point.product[i] / growth
+    screen(box, neighbour, point, norms, entries.diagonal, entries.roundoff)
+    progress.narrowed += 1
+    for i in range(n):
+        outside |= (a[i] < box.lo[i]) | (a[i] > box.hi[i])
+    return outside
 
-    def _is_noise(self) -> bool:
-        """Whether Qa is mostly rounding error, on which (2) can hold by chance."""
-        noise, scale = self.problem.gram.noise(self.a), self.problem.p
-        return noise > tuned.NOISE_TOLS * self.options.tol and bool(
-            noise > tuned.NOISE_SHARE * np.abs(scale).max()
-        )
 
-    def _solution(self, timed_out: bool) -> Solution:
-        n, unproved = len(self.a), self.screened.unfixed
-        proved = len(self.problem.unfixed) - len(unproved)
-        unused = len(unproved) - np.count_nonzero(self.used[unproved])
-        return Solution(
-            a=self.a,
-            b=self.state.b,
-            residual=self.residual,
-            width=self.problem.width,
-            gap=max(self.state.gap, 0.0),
-            converged=self.state.violation <= self.options.tol and not self._is_noise(),
-            timed_out=timed_out,
-            iterations=self.steps,
-            proved=proved / n,
-            set_aside=unused / n if self.options.set_aside else 0.0,
-            w=self.w,
-        )
+@leaf
+def _conclude(
+    terms: Terms, vectors: Vectors, noise: float, settings: Settings, progress: Progress
+) -> None:
+    n, proved, unused, scale = len(terms.p), 0, 0, 0.0
+    for i in range(n):
+        is_fixed = vectors.lo[i] == vectors.hi[i]
+        proved += is_fixed & (terms.lo[i] < terms.hi[i])
+        unused += not (is_fixed | vectors.used[i])
+        scale = max(scale, abs(terms.p[i]))
+    progress.proved, progress.set_aside = proved / n, settings.set_aside * unused / n
+    # Where Qa is mostly rounding error, (2) can hold by chance.
+    noise *= math.sqrt(dot(vectors.a, vectors.a))
+    is_noise = noise > tuned.NOISE_TOLS * settings.tol and noise > tuned.NOISE_SHARE * scale
+    progress.converged = progress.violation <= settings.tol and not is_noise
+    progress.timed_out &= progress.violation > settings.tol
+    progress.gap = max(progress.gap, 0.0)
 
 
 def _method(problem: Problem, options: Options) -> Method:
@@ -188,16 +351,7 @@ def _method(problem: Problem, options: Options) -> Method:
     return problem.gram.method(options.tol)
 
 
-def _warm_start(problem: Problem, start: Start | None) -> tuple[Array, Array | None, float]:
-    """The neighbour's solution times C/C₀, its residuals, and the factor used."""
-    if start is None:
-        return np.zeros(len(problem.p)), None, 1.0
-    a = start.a.copy()
-    growth = _rescale(a, problem.width / start.width, problem.lo, problem.hi)
-    return a, None if start.residual is None else start.residual.copy(), growth
-
-
-@brief
+@leaf
 def _rescale(a: Array, growth: float, lo: Array, hi: Array) -> float:
     bound = support = 0
     for i in range(len(a)):

@@ -15,6 +15,9 @@ PATIENCE, WHOLE_PATIENCE = 8, 4  # rounds without progress; fewer where each is 
 # Rounding error above this many tolerances and this share of p voids a check of (2).
 NOISE_TOLS, NOISE_SHARE = 10, 0.01
 
+# Between two looks at the deadline from within compiled code, each of which waits for the GIL.
+WATCH = 10_000_000
+
 # Full precision, which costs little on few samples.
 
 TINY = 64
@@ -35,6 +38,7 @@ CENTRE_ROWS = 16  # more give a tighter (4), at a kernel row each
 INTERCEPT_BISECTIONS = 16  # more give a tighter (5), at a pass each
 
 
+@leaf
 def dwarfs_screening(rows: int, steps: int, n: int) -> bool:
     """Whether a round was so costly that screening before the next is as good as free."""
     return rows * (rows + steps) > 2000 * (n + 2000)
@@ -43,6 +47,7 @@ def dwarfs_screening(rows: int, steps: int, n: int) -> bool:
 # Kernel entries: memory against computing them again.
 
 SMALL_MATRIX_BYTES = 10 << 20  # fits the processor's caches, so is computed whole
+LARGEST_SUBMATRIX = 2000  # rows; a larger one repays computing only the entries that it needs
 CHEAP_ENTRY = 0.35  # nanoseconds a byte, below which an entry is not worth keeping
 LEAST_STORED = 1 / 3  # keeping a smaller share of compiled rows gains less than larger sets do
 FEW_ROWS = 32  # do not repay the reordering that symmetry needs
@@ -100,11 +105,13 @@ LARGEST_COPY = 4096  # a larger set within a set fits no cache either
 WORTH_COPYING = 0.6  # of a block; a larger set saves too little on each step
 
 
+@leaf
 def inner_extra_rows(rows: int) -> int:
     """As `extra_rows`, for the sets within a block."""
     return 40 + rows // 13
 
 
+@leaf
 def round_steps(rows: int) -> int:
     """Few enough to notice a deadline, and to change to ADMM in good time."""
     return min(9 * rows + 5000, 10**9 // rows)
@@ -113,25 +120,30 @@ def round_steps(rows: int) -> int:
 # SMO or ADMM. The more samples are free, the more ADMM's factor costs.
 
 
+@leaf
 def has_large_multipliers(pull: float, noise: float, free: int, n: int) -> bool:
-    """`pull` is a typical |aᵢ|Qᵢᵢ. On a few hundred samples, ADMM's time in Python counts too."""
-    return pull > (16 + free / 20 + 20_000 / n) * noise
+    """`pull` is a typical |aᵢ|Qᵢᵢ. On few samples, ADMM's fixed costs count too."""
+    return pull > (16 + free / 20 + ADMM_OVERHEAD / n) * noise
 
 
+@leaf
 def smo_cost(steps: int, free: int) -> float:
     return steps * (free + SET_OVERHEAD)
 
 
+@leaf
 def admm_cost(free: int) -> float:
     core = free + SET_OVERHEAD
     return (core / 480 + 1.7) * core**2
 
 
+@leaf
 def few_violators(free: int, large: bool) -> float:
     """With more, SMO moves them to their bounds for less than ADMM would."""
     return (1000 if large else FEW_SAMPLES) + 0.2 * free
 
 
+ADMM_OVERHEAD = 20_000
 SLOW_SMO = 10  # times ADMM's cost, after which SMO gives way however near the end seems
 NEARLY_SOLVED = 40  # tolerances, from which SMO may finish for less than a factor costs
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rayscreen.compiled import jit
+from rayscreen.compiled import calls, jit
 
 LOOP = f"""
 from {jit.__name__} import compiled
@@ -43,6 +43,7 @@ def original(tmp_path_factory):
     own = package.parent / Path(*jit.__name__.split(".")).with_suffix(".py")
     own.parent.mkdir(parents=True)
     shutil.copy(jit.__file__, own)
+    shutil.copy(calls.__file__, own.parent)
     sources = {"__init__": "", "loop": LOOP, "callee": CALLEE, "numbers": "FACTOR = 2", "other": ""}
     for name, text in sources.items():
         (package / f"{name}.py").write_text(text)

@@ -17,7 +17,10 @@ def point(problem, a):
 def screened(problem, neighbour, growth):
     a = growth * neighbour
     make_feasible(a, problem.lo, problem.hi, problem.equality, 0.0)
-    return screen(problem, point(problem, neighbour), point(problem, a), feature_norms(problem))
+    box, gram = replace(problem, lo=problem.lo.copy(), hi=problem.hi.copy()), problem.gram
+    ends = point(problem, neighbour), point(problem, a)
+    screen(box.terms, *ends, feature_norms(problem), gram.diagonal, gram.roundoff)
+    return box
 
 
 def safely_fixed(problem, box):
