@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from rayscreen.errors import RayscreenError
-from rayscreen.search.engines.ray_tune import settings
+from rayscreen.search.engines.ray_tune import service_record, settings
+from rayscreen.search.engines.ray_tune.service_record import ServiceRecord
 from rayscreen.system.startup import lasting_objects
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class _Shared:
     lock: threading.Lock = field(default_factory=threading.Lock)
     stack: ExitStack = field(default_factory=ExitStack)
     users: int = 0
+    searches: set["Coordinator"] = field(default_factory=set)
     early_head: "_Head | None" = None  # started by `head_start`, and not yet in use
     forked: bool = False  # from a process that has used Ray, which then waits for lost threads
 
@@ -69,6 +71,16 @@ def reserved_cores() -> float | None:
     if not _is_connected() or _worker().mode != sys.modules["ray"].WORKER_MODE:
         return None
     return sys.modules["ray"].get_runtime_context().get_assigned_resources().get("CPU", 0)
+
+
+def busy_workers() -> int:
+    """How many workers are solving for this process's searches. Any thread may ask."""
+    return sum(coordinator.running for coordinator in _shared.searches.copy())
+
+
+def connected_node() -> Any:
+    """Ray's record of the node through which this process is connected."""
+    return _worker().node
 
 
 def _worker() -> Any:
@@ -104,8 +116,9 @@ def ray_session(
     """Be connected to Ray inside the block, and leave things as they were after it.
 
     A connection that exists is used and left open. Otherwise this joins the cluster at `address`
-    (or RAY_ADDRESS, which `ray job submit` sets). With neither it starts a cluster of at most
-    `workers` cores that listens on loopback only, wants a token and contacts nothing outside.
+    (or RAY_ADDRESS, which `ray job submit` sets). With neither it joins the service, if that is
+    up. Failing that, or with the address "local", it starts a cluster of at most `workers` cores
+    that listens on loopback only, wants a token and contacts nothing outside.
     """
     with _shared.lock:
         if obstacle := _obstacle():
@@ -141,7 +154,9 @@ def run(
     coordinator: "Coordinator", objective: "Objective", search: "SearchSettings", announce: Announce
 ) -> None:
     """The Ray engine: each batch of candidates is a Ray Tune trial, on actors that are reused."""
-    with ray_session(search.address, search.workers, announce):
+    with ray_session(search.address, search.workers, announce), ExitStack() as stack:
+        _shared.searches.add(coordinator)
+        stack.callback(_shared.searches.remove, coordinator)
         # The session imports Ray first, under its own settings and while the head starts.
         from rayscreen.search.engines.ray_tune.experiments import run_on_cluster
 
@@ -155,17 +170,23 @@ def run(
         )
 
 
-def _cluster_to_join(address: str | None) -> str | None:
+def _cluster_to_join(address: str | None) -> str | ServiceRecord | None:
     address = address or os.environ.get("RAY_ADDRESS")
-    return None if address in ("", "local") else address
+    return None if address == "local" else address or service_record.find_service()
 
 
-def _open(address: str | None, workers: int | None, announce: Announce) -> ExitStack:
+def _open(
+    cluster: str | ServiceRecord | None, workers: int | None, announce: Announce
+) -> ExitStack:
     with ExitStack() as stack:
         stack.enter_context(settings.environment({name: os.getenv(name) for name in _SET_BY_RAY}))
-        if address:
-            _join(stack, address, announce)
+        if isinstance(cluster, str):
+            _join(stack, cluster, announce)
+        elif cluster and cluster.installation == service_record.installation():
+            _join_service(stack, cluster, announce)
         else:
+            if cluster:
+                announce(f"Starting a private cluster, as {service_record.OUTDATED}.")
             _start_local(stack, workers, announce)
         return stack.pop_all()
 
@@ -283,7 +304,22 @@ def _join(stack: ExitStack, address: str, announce: Announce) -> None:
     announce(f"Joined the Ray cluster at {address}{where}")
 
 
-def _connect(stack: ExitStack, address: str, runtime_env: dict[str, Any] | None) -> str | None:
+def _join_service(stack: ExitStack, service: ServiceRecord, announce: Announce) -> None:
+    stack.enter_context(settings.given_token(service.token))
+    stack.enter_context(settings.quiet_ray())
+    # Its workers must find the user's modules wherever this process does.
+    paths = [str(Path(entry).absolute()) for entry in reversed(sys.path)]
+    job = settings.import_ray().job_config.JobConfig(_py_driver_sys_path=paths)
+    driver = psutil.Process()
+    users_own = listeners([driver])
+    _connect(stack, service.address, {"env_vars": settings.worker_home(str(Path.home()))}, job)
+    check_loopback(listeners([driver]) - users_own)
+    announce(f"Using the service that `rayscreen up` started. {service.welcome}")
+
+
+def _connect(
+    stack: ExitStack, address: str, runtime_env: dict[str, Any] | None, job: Any = None
+) -> str | None:
     """Connect until `stack` closes, and return the dashboard's address."""
     ray = settings.import_ray()
     host, _, port = address.rpartition(":")
@@ -292,7 +328,11 @@ def _connect(stack: ExitStack, address: str, runtime_env: dict[str, Any] | None)
     try:
         with settings.signals_kept():
             context = ray.init(
-                target, namespace=_NAMESPACE, runtime_env=runtime_env, log_to_driver=False
+                target,
+                namespace=_NAMESPACE,
+                runtime_env=runtime_env,
+                job_config=job,
+                log_to_driver=False,
             )
     except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
         cause = " ".join(str(error.__cause__ or error).split())

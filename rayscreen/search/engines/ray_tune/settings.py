@@ -15,7 +15,7 @@ import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -113,9 +113,19 @@ def ensured_token(folder: Path) -> Iterator[None]:
         yield
         return
     (folder / "token").write_text(secrets.token_hex(32))
+    with _other_token({"RAY_AUTH_TOKEN_PATH": str(folder / "token")}):
+        yield
+
+
+def given_token(token: str) -> AbstractContextManager[None]:
+    return _other_token({"RAY_AUTH_TOKEN": token})
+
+
+@contextmanager
+def _other_token(variables: Mapping[str, str]) -> Iterator[None]:
     _forget_token()
     try:
-        with environment({"RAY_AUTH_TOKEN_PATH": str(folder / "token")}):
+        with environment(variables):
             yield
     finally:
         _forget_token()
