@@ -4,6 +4,7 @@ It ends with status 1 if a test fails that has no reason here. `-v` prints the f
 """
 
 import argparse
+import io
 import sys
 from collections import Counter
 from contextlib import ExitStack, redirect_stdout
@@ -88,7 +89,7 @@ def run(suite: str, verbose: bool) -> bool:
     with ExitStack() as stack:
         for name, ours in classes.items():
             stack.enter_context(patch.object(module, name, ours))
-        stack.enter_context(redirect_stdout(sys.stdout if verbose else None))
+        stack.enter_context(redirect_stdout(sys.stdout if verbose else io.StringIO()))
         options = ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
         pytest.main([str(path), *options, "--rootdir", str(path.parent)], [tally])
     passed, failed, skipped = (tally.outcomes[key] for key in ("passed", "failed", "skipped"))
