@@ -2,9 +2,7 @@
 
 import os
 import warnings
-from contextlib import suppress
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -193,7 +191,7 @@ def _from_libsvm(estimator: Any) -> Machine:
     kernel = Kernel(estimator.kernel, float(estimator._gamma), estimator.degree, estimator.coef0)
     vectors = estimator.support_ if kernel.name == "precomputed" else estimator.support_vectors_
     if kernel.name == "linear":
-        vectors, weights = None, vectors.T @ weights
+        vectors, weights = None, estimator.support_vectors_.T @ weights
     expansion = Expansion(kernel, vectors, np.ascontiguousarray(weights), intercepts)
     return Machine(expansion, "mean" if classes is None else "sign", classes)
 
@@ -222,26 +220,28 @@ def _in_target_units(member: Member, transformer: Any) -> Member:
 
 def _check(predictor: Predictor, fitted: Any, X: Any) -> None:
     """Compare with the original's predictions, on made-up rows and on some of `X`."""
-    rows = _made_up_rows(predictor, _translated(fitted)[0])
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # they would be about rows that are not the user's
-        _compare(predictor, fitted, rows, fitted.predict(rows), _TOLERANCE)
-        expected = None
-        # The predictor takes forms of table that scikit-learn does not.
-        with suppress(ValueError, TypeError):
-            if hasattr(X, "shape"):
-                rows = _safe_indexing(X, np.arange(0, X.shape[0], 1 + X.shape[0] // _CHECKED_ROWS))
+    translation = _translated(fitted)[0]
+    samples = [
+        (_made_up_rows(predictor, translation, blanks), _TOLERANCE) for blanks in (False, True)
+    ]
+    if hasattr(X, "shape"):
+        types = list(X.dtypes) if hasattr(X, "dtypes") else [getattr(X, "dtype", None)]
+        some = _safe_indexing(X, np.arange(0, X.shape[0], 1 + X.shape[0] // _CHECKED_ROWS))
+        samples.append((some, _SINGLE_TOLERANCE if np.float32 in types else _TOLERANCE))
+    for position, (rows, tolerance) in enumerate(samples):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # these rows are not the user's concern
                 expected = fitted.predict(rows)
-    if expected is not None:
-        is_single = np.float32 in list(
-            X.dtypes if hasattr(X, "dtypes") else [getattr(X, "dtype", None)]
-        )
-        _compare(predictor, fitted, rows, expected, _SINGLE_TOLERANCE if is_single else _TOLERANCE)
+        except (ValueError, TypeError) as error:
+            # The predictor takes blanks, and forms of table, that a pipeline may not.
+            if position == 0:
+                raise RayscreenError(f"nothing was saved, as the model fails: {error}") from error
+        else:
+            _compare(predictor, fitted, rows, expected, tolerance)
 
 
-def _made_up_rows(predictor: Predictor, translation: Translation) -> Any:
-    values = made_up_values(predictor)
+def _made_up_rows(predictor: Predictor, translation: Translation, blanks: bool) -> Any:
+    values = made_up_values(predictor, blanks)
     encoding = predictor.encoding
     # A column that the model leaves unused holds 0 or its first category.
     table: dict[str, Any] = {
@@ -249,12 +249,15 @@ def _made_up_rows(predictor: Predictor, translation: Translation) -> Any:
         for name, categories in translation.inputs.items()
     }
     used = np.bincount(encoding.owners, np.isfinite(encoding.scale)) > 0
-    for column, cells in compress(zip(encoding.columns, values.T, strict=True), used):
+    for column, cells, is_used in zip(encoding.columns, values.T, used, strict=True):
         if column.kind == "text":  # the pipeline may refuse an unseen one, so -1 is the last
-            categories = pd.Series(translation.inputs[column.name]).to_numpy()
-            table[column.name] = categories[cells.astype(int)]
-        else:
-            table[column.name] = pd.to_datetime(cells, unit="s") if column.kind == "date" else cells
+            known = translation.inputs[column.name]
+            categories = pd.Series(known, dtype=object if known[-1] is None else None)
+            table[column.name] = categories.iloc[cells.astype(int)].reset_index(drop=True)
+        elif column.kind == "date":
+            table[column.name] = pd.to_datetime(cells, unit="s")
+        elif is_used:
+            table[column.name] = cells
     frame = pd.DataFrame(table)
     return frame if encoding.named else frame.to_numpy()
 

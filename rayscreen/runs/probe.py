@@ -12,7 +12,7 @@ _ROWS = 200
 _MOST_CELLS = 2**22
 
 
-def made_up_values(predictor: Predictor) -> np.ndarray:
+def made_up_values(predictor: Predictor, blanks: bool = True) -> np.ndarray:
     """Rows as `Encoding.read` gives them, with unseen categories, future dates and blanks."""
     encoding, random = predictor.encoding, np.random.default_rng(0)
     n_rows = max(min(_ROWS, _MOST_CELLS // encoding.width), 20)
@@ -26,7 +26,7 @@ def made_up_values(predictor: Predictor) -> np.ndarray:
             continue
         if isinstance(column, DateColumn):
             cells[:] = np.round(column.first + column.duration * random.uniform(-0.2, 1.2, n_rows))
-        if not np.isnan(encoding.fill[feature]):
+        if blanks and not np.isnan(encoding.fill[feature]):
             cells[random.integers(n_rows // 4)] = np.nan
     return values
 

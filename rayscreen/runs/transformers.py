@@ -201,7 +201,7 @@ def _imputed(imputer: SimpleImputer, flow: _Flow) -> _Flow:
         raise refusal(imputer, f"leave out missing_values, and make {imputer.missing_values!r} NaN")
     features = []
     for feature, fill in zip(flow.features, fills, strict=True):
-        if pd.isna(fill):  # it drops a column that was empty
+        if fill is not None and pd.isna(fill):  # it drops a column that was empty
             continue
         if feature.fill is None and not feature.categories:
             is_scaled = (feature.centre, feature.scale) != (0, 1)
@@ -219,6 +219,8 @@ def _one_hot(encoder: OneHotEncoder, flow: _Flow) -> _Flow:
         raise refusal(encoder, "let only a SimpleImputer or a choice of columns come before it")
     parts = []
     for at, (feature, found) in enumerate(zip(flow.features, known, strict=True)):
+        if found.dtype.kind in "mM":
+            raise refusal(encoder, "give dates and durations to rayscreen.TableEncoder instead")
         categories = flow.texts[feature.column] = tuple(found)
         indicators = [
             replace(feature, categories=categories, category=k) for k in range(len(found))

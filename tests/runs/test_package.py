@@ -78,6 +78,7 @@ def scaled_target(regressor, **options):
         make_pipeline(PCA(), make_column_transformer((MinMaxScaler(), [2, 0])), SVR()),
         make_pipeline(SpectraTransformer(derivative=0), LearntScaler(rotate=True), SVR()),
         make_pipeline(TableEncoder(), MinMaxScaler(), SelectKBest(f_regression, k=2), SVR()),
+        make_pipeline(SelectKBest(f_regression, k=2), SimpleImputer(), SVR()),
         logged(make_pipeline(StandardScaler(), scaled_target(SVR()))),
         make_pipeline(StandardScaler(), logged(svm.SVR(), np.log1p, np.expm1)),
         TransformedTargetRegressor(SVR(), transformer=MinMaxScaler()),
@@ -160,6 +161,14 @@ def test_a_selector_may_drop_whole_columns_of_any_kind(form, path):
     columns = make_column_transformer((OneHotEncoder(), [3]), remainder=StandardScaler())
     fitted = make_pipeline(columns, SelectKBest(f_regression, k=1), SVR()).fit(rows, Y)
     save(fitted, path, rows)
+    assert_allclose(load(path).predict(rows), fitted.predict(rows))
+
+
+@pytest.mark.parametrize("imputer", [None, SimpleImputer(strategy="most_frequent")])
+def test_none_is_a_category_as_scikit_learn_has_it(imputer, path):
+    rows = pd.DataFrame({"site": ["north", None, None] * 20}, dtype=object)
+    fitted = make_pipeline(imputer, OneHotEncoder(), SVR()).fit(rows, Y)
+    save(fitted, path)
     assert_allclose(load(path).predict(rows), fitted.predict(rows))
 
 
