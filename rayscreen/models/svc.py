@@ -17,7 +17,7 @@ from rayscreen.models.training import Fit, LazyMachine, TrainContext, TrainingSe
 from rayscreen.qp.gram import Buffers, Sample, stored_gram
 from rayscreen.qp.problem import Problem, Solution, Start, Terms
 from rayscreen.qp.solve import is_compiled_whole
-from rayscreen.qp.submatrices import Solved, Submatrices
+from rayscreen.qp.submatrices import Joined, Submatrices
 from rayscreen.qp.thresholds import LARGEST_SUBMATRIX, TINY
 
 
@@ -116,7 +116,7 @@ class SVC(PairwiseClassifier):
         else:
             designs = _designs(kernel, data, pairs, precision, context)
             apart, held_out = self._solve_apart(terms, pairs, designs, start, context)
-            solved = Solved.of(apart, held_out)
+            solved = Joined.of(apart, held_out)
 
         def expansion() -> Expansion:
             if kernel.name == "linear":

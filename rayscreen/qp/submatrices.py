@@ -17,7 +17,7 @@ from rayscreen.qp.problem import PROGRESS, Array, Entries, Options, Solution, St
 from rayscreen.qp.solve import Settings, Vectors, run
 
 
-class Solved(NamedTuple):
+class Joined(NamedTuple):
     """All instances' solutions as one, whose own `b` is zero."""
 
     solution: Solution
@@ -26,7 +26,7 @@ class Solved(NamedTuple):
     held_out: Array  # each instance's function on the further columns, shape (instances, columns)
 
     @staticmethod
-    def of(solutions: Sequence[Solution], held_out: Array) -> "Solved":
+    def of(solutions: Sequence[Solution], held_out: Array) -> "Joined":
         reports = np.zeros(len(solutions), PROGRESS)
         for name in ("b", "gap", "converged", "timed_out", "proved", "set_aside"):
             reports[name] = [getattr(each, name) for each in solutions]
@@ -36,7 +36,7 @@ class Solved(NamedTuple):
         return _summed(a, residual, sum(each.width for each in solutions), reports, held_out)
 
 
-def _summed(a: Array, residual: Array, width: float, reports: Array, held_out: Array) -> Solved:
+def _summed(a: Array, residual: Array, width: float, reports: Array, held_out: Array) -> Joined:
     solution = Solution(
         a,
         0.0,
@@ -49,7 +49,7 @@ def _summed(a: Array, residual: Array, width: float, reports: Array, held_out: A
         float(reports["proved"].sum()) / len(reports),
         float(reports["set_aside"].sum()) / len(reports),
     )
-    return Solved(solution, reports["b"].copy(), reports["steps"].copy(), held_out)
+    return Joined(solution, reports["b"].copy(), reports["steps"].copy(), held_out)
 
 
 class _Blocks(NamedTuple):
@@ -80,7 +80,7 @@ class Submatrices:
             rows, edges, entries, places, np.zeros(len(sizes), np.bool_), *memory
         )
 
-    def solve(self, terms: Terms, options: Options, start: Start | None) -> Solved:
+    def solve(self, terms: Terms, options: Options, start: Start | None) -> Joined:
         blocks, width = self._blocks, float((terms.hi - terms.lo).sum())
         reports = np.zeros(len(blocks.places), PROGRESS)
         reports[0]["timed_out"] = options.expired()
