@@ -17,7 +17,6 @@ BENCHMARKS = {
         searches.headline_two_folds,
         searches.untuned,
         searches.small,
-        searches.racing,
         searches.racing_losses,
         fits.cold_fits,
         fits.scaling,
@@ -35,6 +34,7 @@ BENCHMARKS = {
         families.svc_search,
         families.regressors,
         screening.screening,
+        screening.reuse,
         samplers.samplers,
         interfaces.breadth,
     )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 from scipy.stats import loguniform
 from sklearn.model_selection import KFold
@@ -64,18 +65,23 @@ def ray_against_local(folder: Path) -> list[Row]:
 
 
 def one_against_two_workers(folder: Path) -> list[Row]:
-    """The same searches on Ray, with one worker and with two."""
+    """The same searches on Ray with one worker, with two, and raced on two."""
     rows = []
     with ray_session(announce=say):
         for workload in abalone_workloads(folder):
             one, two = (measure(workload, "ray", workers) for workers in (1, 2))
+            raced = measure(workload, "ray", 2, race=True)
             agreement(workload.name, one.scores, two.scores)
+            winner = two.scores[int(np.nanargmax(raced.scores))]
             rows.append(
                 {
                     "workload": workload.name,
                     "one worker, s": one.search,
                     "two workers, s": two.search,
                     "speed-up": one.search / two.search,
+                    "raced on two, s": raced.search,
+                    "gain of racing": two.search / raced.search,
+                    "raced winner's loss, %": 100 * (winner / max(two.scores) - 1),
                     "start-up of two workers, s": two.start_up,
                 }
             )
@@ -147,10 +153,10 @@ def measure(
     engine: str,
     workers: int | None = None,
     on_progress: Callable[[Progress], None] | None = None,
-    folder: str | None = None,
+    **options: Any,
 ) -> Timing:
     space = make_space(workload.spec, n_features=workload.objective.data.X.shape[1])
-    settings = SearchSettings(workload.sampler, workload.trials, 0, engine, workers, folder=folder)
+    settings = SearchSettings(workload.sampler, workload.trials, 0, engine, workers, **options)
     began = time.perf_counter()
     results = run_search(workload.objective, space, settings, on_progress, say).results
     search = max(result.finished_at for result in results)

@@ -1,18 +1,24 @@
 """What warm starts and each screening rule buy, on one fold and one core."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from functools import partial
+from graphlib import TopologicalSorter
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.base import is_classifier
 from sklearn.preprocessing import scale
 
 from benchmarks.common import MSE, Array, Row, agreement, load, ranges, timed
 from rayscreen import SVR, TWSVR, SearchCV
+from rayscreen.models.registry import MODELS
 from rayscreen.models.training import Fit, TrainContext, TrainingSet, Workspace
+from rayscreen.search.candidate import Resolver
+from rayscreen.search.records import TrialResult
 from rayscreen.system.threads import blas_threads
 
 
@@ -37,6 +43,12 @@ STAGES = {
 # Training rows, and how often each time is measured to take the least.
 SOLVERS = {"auto": (1000, 5), "cvxopt": (160, 1)}
 CANDIDATES = 16
+REUSE_STAGES = {
+    "cold, ms": STAGES["cold"],
+    "cold with screening, ms": Stage(False, True, False),
+    "from the store, ms": STAGES["+ set aside"],
+}
+REUSE_ROWS, REUSE_CANDIDATES = 1000, 40
 
 
 def screening(folder: Path) -> Iterator[Row]:
@@ -49,6 +61,36 @@ def screening(folder: Path) -> Iterator[Row]:
             models = [family(kernel=kernel, solver=solver, **step.params) for step in steps]
             row = {"solver": solver, "model": family.__name__, "kernel": kernel, "walk": walk}
             yield row | _stages(models, steps, data, y[size:], repeats)
+
+
+def reuse(folder: Path) -> Iterator[Row]:
+    """What the store's warm starts buy each family and sampler, on its default space and abalone."""
+    X, y = map(scale, load(folder, "abalone", REUSE_ROWS + 300))
+    split = np.split(np.arange(len(y)), [REUSE_ROWS])
+    for (name, family), sampler in product(MODELS.items(), ("random", "pso", "optuna")):
+        target = y > 0 if is_classifier(family()) else y
+        options = {"sampler": sampler, "n_trials": REUSE_CANDIDATES, "random_state": 0}
+        search = SearchCV(family(), name, cv=[split], n_jobs=1, refit=False, **options)
+        trials = _sources_first(search.fit(X, target).trials_)
+        places = {trial.number: place for place, trial in enumerate(trials)}
+        steps = [Step(trial.params, places.get(trial.source_trial)) for trial in trials]
+        resolve = Resolver(family()).resolve
+        models = [resolve(step.params).model for step in steps]
+        data = family().prepare(X[split[0]], target[split[0]], held_out=X[split[1]])
+        times = dict.fromkeys(REUSE_STAGES, math.inf)
+        with blas_threads(1):
+            for _, (label, stage) in product(range(2), REUSE_STAGES.items()):
+                seconds = timed(partial(_walk, models, steps, data, stage))[1]
+                times[label] = min(times[label], 1000 * seconds)
+        plain, screened, reused = times.values()
+        row = {"model": family.__name__, "sampler": sampler, **times}
+        yield row | {"× cold": plain / reused, "× cold with screening": screened / reused}
+
+
+def _sources_first(trials: Sequence[TrialResult]) -> list[TrialResult]:
+    by_number = {trial.number: trial for trial in trials}
+    needs = {number: {trial.source_trial} - {None} for number, trial in by_number.items()}
+    return [by_number[number] for number in TopologicalSorter(needs).static_order()]
 
 
 def _walks(model: Any, X: Array, y: Array) -> dict[str, list[Step]]:

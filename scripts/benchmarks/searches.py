@@ -1,4 +1,4 @@
-"""`SearchCV` beside `GridSearchCV` and its faster variants, on the same candidates and folds."""
+"""`SearchCV` beside `GridSearchCV` and its faster variants, exact and raced, on the same folds."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,7 +23,7 @@ SETS = {"concrete": None, "airfoil": None, "abalone": None, "wine_white": None, 
 QUICK_SETS = {"concrete": None, "airfoil": None}
 UNTUNED_SETS = {"qsar_fish": None, "power_plant": 1000, "cpu_act": 1000}
 SMALL_SETS = {"concrete": 200, "qsar_fish": 200, "power_plant": 200}
-RATIOS = ("× GridSearchCV", "× fastest peer")
+RATIOS = ("× GridSearchCV", "× fastest peer", "raced, × GridSearchCV")
 
 Folds = list[tuple[Array, Array]]
 
@@ -68,23 +68,6 @@ def compare(folder: Path, sets: dict[str, Any], large_folds: int = 5) -> Iterato
     yield {"workload": "geometric mean", **means}
 
 
-def racing(folder: Path) -> Iterator[Row]:
-    """What `race=True` gains over the exact search, on five folds, and what its winner loses."""
-    _start_workers(sklearn.svm.SVR())
-    for name, size in (SETS | UNTUNED_SETS).items():
-        X, y = load(folder, name, size)
-        for kind, space in _spaces(X).items():
-            exact, raced = (_ours(space, FOLDS, race) for race in (False, True))
-            full, short = (timed(partial(each.fit, X, scale(y)))[1] for each in (exact, raced))
-            yield {
-                "workload": f"{name}, {kind}",
-                "exact, s": full,
-                "raced, s": short,
-                "gain": full / short,
-                "winner's loss, %": _loss(exact, raced),
-            }
-
-
 def racing_losses(folder: Path) -> Iterator[Row]:
     """What a race's winner loses over ten other shuffles of the folds, on at most 1,000 rows."""
     for name in SETS | UNTUNED_SETS:
@@ -93,7 +76,7 @@ def racing_losses(folder: Path) -> Iterator[Row]:
         for space, seed in product(_spaces(X).values(), range(1, 11)):
             folds = KFold(5, shuffle=True, random_state=seed)
             exact, raced = (_ours(space, folds, race).fit(X, scale(y)) for race in (False, True))
-            losses.append(_loss(exact, raced))
+            losses.append(_loss(exact.cv_results_["mean_test_score"], raced))
         yield {
             "set": name,
             "races": len(losses),
@@ -102,8 +85,8 @@ def racing_losses(folder: Path) -> Iterator[Row]:
         }
 
 
-def _loss(exact: SearchCV, raced: SearchCV) -> float:
-    scores = exact.cv_results_["mean_test_score"]
+def _loss(scores: Array, raced: SearchCV) -> float:
+    """By how much the race's winner misses the best of a full search's `scores`."""
     return float(100 * (scores[raced.best_index_] / scores.max() - 1))
 
 
@@ -140,6 +123,7 @@ def _workload(
     name: str, space: Any, X: Array, y: Array, folds: Folds, peers: dict[str, Any]
 ) -> Row:
     exact, seconds = timed(lambda: _ours(space, folds).fit(X, y))
+    raced, raced_seconds = timed(lambda: _ours(space, folds, race=True).fit(X, y))
     scores, times = exact.cv_results_["mean_test_score"], {}
     for peer, model in peers.items():
         search = GridSearchCV(
@@ -160,6 +144,9 @@ def _workload(
         "× GridSearchCV": times["GridSearchCV"] / seconds,
         "× fastest peer": min(times.values()) / seconds,
         "worst MSE difference, %": 100 * agreement(name, scores, expected),
+        "raced, s": raced_seconds,
+        "raced, × GridSearchCV": times["GridSearchCV"] / raced_seconds,
+        "raced winner's loss, %": _loss(expected, raced),
     }
 
 
