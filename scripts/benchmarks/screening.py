@@ -64,7 +64,7 @@ def screening(folder: Path) -> Iterator[Row]:
 
 
 def reuse(folder: Path) -> Iterator[Row]:
-    """What the store's warm starts buy each family and sampler, on its default space and abalone."""
+    """What the store's warm starts buy each family and sampler, on the default spaces."""
     X, y = map(scale, load(folder, "abalone", REUSE_ROWS + 300))
     split = np.split(np.arange(len(y)), [REUSE_ROWS])
     for (name, family), sampler in product(MODELS.items(), ("random", "pso", "optuna")):

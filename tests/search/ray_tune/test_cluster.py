@@ -297,7 +297,7 @@ def test_ctrl_c_keeps_finished_trials_and_frees_the_cluster(nodes):
 
 
 def test_thousands_of_candidates_go_in_batches_over_several_experiments(nodes, monkeypatch):
-    monkeypatch.setattr(dispatch, "_TRIALS_PER_WORKER", 12)
+    monkeypatch.setattr(dispatch, "_TRIALS_PER_WORKER", 7)
     reports = []
     outcome = search(
         on_progress=lambda progress: reports.append(len(progress.latest)),
