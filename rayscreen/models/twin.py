@@ -10,10 +10,18 @@ from sklearn.base import RegressorMixin
 from rayscreen.deploy.kernel import Array
 from rayscreen.deploy.machine import Machine
 from rayscreen.models.training import Fit, TrainContext, TrainingSet
-from rayscreen.models.twin_base import Features, TwinEstimator, TwinFit
+from rayscreen.models.twin_base import TwinEstimator, TwinFit
+from rayscreen.models.twin_features import Columns
 from rayscreen.models.twin_matrices import Hat, Hats
+from rayscreen.models.twin_refinement import LeastSquares, refine
 from rayscreen.qp.gram import Buffers
-from rayscreen.qp.problem import Problem, Solution
+from rayscreen.qp.problem import Options, Problem, Solution
+
+# The trace of K that a fit may omit, over √δ/(1 + C). Predictions then move by about 1e-5.
+_NEGLIGIBLE = 1e-3
+_FEWEST_REFINED = 1200  # columns; with fewer, Q costs less than the passes of refinement
+
+Function = tuple[Array, float]  # w on G and b, in the target's units
 
 
 class Bound(NamedTuple):
@@ -25,39 +33,68 @@ class Bound(NamedTuple):
     limit: float
 
 
+def _spread(data: TrainingSet) -> float:
+    share = data.weights / data.weights.sum()
+    deviation = np.sqrt(share @ (data.y - share @ data.y) ** 2) if np.ptp(data.y) else 0.0
+    return float(deviation) or 1.0
+
+
 class _Regression:
     """All that depends on the fold and the kernel alone. y is standardised, as tol is relative."""
 
-    def __init__(self, features: Features, buffers: Buffers) -> None:
-        data = features.data
-        self.features, self.weights = features, data.weights
+    def __init__(self, columns: Columns, data: TrainingSet, exact: bool, buffers: Buffers) -> None:
+        self.columns, self.weights, self.buffers = columns, data.weights, buffers
+        self._is_new = True
         share = data.weights / data.weights.sum()
         self.mean = float(share @ data.y)
-        self.spread = float(np.sqrt(share @ (data.y - self.mean) ** 2)) if np.ptp(data.y) else 0.0
-        self.spread = self.spread or 1.0
+        self.spread = _spread(data)
         self.y = (data.y - self.mean) / self.spread
-        G = features.of(data.X)
+        G = columns.values
         # Subtracting a row first makes a constant column exactly zero.
         self.centre = G[0].copy()
         G -= self.centre
         offset = share @ G
         G -= offset
         self.centre += offset
-        self.held_out = None if data.held_out is None else features.of(data.held_out)
-        # The linear kernel's features are exact, however far from zero.
-        rounded = 0.0 if features.kernel.name == "linear" else float(np.linalg.norm(self.centre))
+        rounded = 0.0 if exact else float(np.linalg.norm(self.centre))
         self.hats = Hats(G, rounded * data.weights.sum() ** 0.5, self.y, data.weights, buffers)
 
-    def problem(self, hat: Hat, bound: Bound) -> Problem:
-        """(12). Q reproduces constants, so only the distance between the two offsets enters."""
-        edge = bound.side * bound.C / self.spread * self.weights
-        p = hat.residual + (bound.limit - bound.fitted) / self.spread
-        return Problem(hat.gram, p, 0.0, np.minimum(edge, 0), np.maximum(edge, 0), equality=False)
+    def for_one_fit(self, ridge: float, allowed: bool) -> LeastSquares | None:
+        """What refinement needs, if it pays. A second fit suggests many more, which repay Q."""
+        is_new, self._is_new, G = self._is_new, False, self.columns.values
+        if not (allowed and is_new and G.shape[1] >= _FEWEST_REFINED):
+            return None
+        centre = self.centre if self.columns.is_kernel else None
+        squares = LeastSquares(G, self.y, self.weights, ridge, centre, self.buffers)
+        return squares if squares.whitener else None
 
-    def function(self, hat: Hat, bound: Bound, solution: Solution) -> tuple[Array, float]:
-        """w and b of f = Q(St + a), in the target's units."""
-        w, b = hat.function(solution)
-        return self.spread * w, self.mean + bound.fitted + self.spread * (b - self.centre @ w)
+    def refined(
+        self, squares: LeastSquares, bound: Bound, options: Options
+    ) -> tuple[Solution, Function] | None:
+        solution, v = refine(squares, self.y + self._offset(bound), *self._box(bound), options)
+        ended = solution.converged or solution.timed_out
+        return (solution, self._in_units(v[:-1], v[-1], bound)) if ended else None
+
+    def problem(self, hat: Hat, bound: Bound) -> Problem:
+        """(12)."""
+        p = hat.residual + self._offset(bound)
+        return Problem(hat.gram, p, 0.0, *self._box(bound), equality=False)
+
+    def function(self, hat: Hat, solution: Solution, bound: Bound) -> Function:
+        """f = Q(St + a)."""
+        return self._in_units(*hat.function(solution), bound)
+
+    def _offset(self, bound: Bound) -> float:
+        """Q reproduces constants, so only the distance between the two offsets enters."""
+        return (bound.limit - bound.fitted) / self.spread
+
+    def _box(self, bound: Bound) -> tuple[Array, Array]:
+        edge = bound.side * bound.C / self.spread * self.weights
+        return np.minimum(edge, 0), np.maximum(edge, 0)
+
+    def _in_units(self, w: Array, b: float, bound: Bound) -> Function:
+        intercept = self.mean + bound.fitted + self.spread * (b - self.centre @ w)
+        return self.spread * self.columns.lift(w), intercept
 
 
 class TwinRegressor(RegressorMixin, TwinEstimator):
@@ -105,21 +142,31 @@ class TwinRegressor(RegressorMixin, TwinEstimator):
         """The lower bound function, then the upper."""
 
     def train(self, data: TrainingSet, context: TrainContext) -> Fit:
-        build = partial(_Regression, buffers=context.workspace.buffers)
-        regression: _Regression = self._shared(build, data, context)
+        # The linear kernel's features are exact, however far from zero.
+        exact, buffers = self.kernel == "linear", context.workspace.buffers
+        build = partial(_Regression, data=data, exact=exact, buffers=buffers)
+        negligible = _NEGLIGIBLE * self.ridge**0.5 / (1 + max(self._penalties()) / _spread(data))
+        kept = self._shared(build, negligible, data, context)
+        regression: _Regression = kept.made
         epsilons = (self.epsilon if e is None else e for e in (self.epsilon1, self.epsilon2))
-        solutions, functions = [], []
+        ridge, options = float(self.ridge), self._options(context, 1.0)
+        # Refinement is a way of setting samples aside, and takes steps of its own.
+        plain = options.set_aside and options.solver == "auto" and options.max_iter < 0
+        squares = regression.for_one_fit(ridge, plain and not context.path_end)
+        solved = []
         for index, bound in enumerate(self._bounds(*self._penalties(), *epsilons)):
-            hats = regression.hats.forms(float(self.ridge), bound.C / regression.spread)
-            problem = partial(regression.problem, bound=bound)
-            hat, solution = self._solve_in_turn(hats, problem, context, index)
-            solutions.append(solution)
-            functions.append(regression.function(hat, bound, solution))
+            found = squares and regression.refined(squares, bound, options)
+            if not found:
+                squares, hats = None, regression.hats.forms(ridge, bound.C / regression.spread)
+                problem = partial(regression.problem, bound=bound)
+                function = partial(regression.function, bound=bound)
+                found = self._solve_in_turn(hats, problem, function, context, index)
+            solved.append(found)
+        solutions, functions = zip(*solved, strict=True)
         weights, intercepts = (np.array(part).T for part in zip(*functions, strict=True))
-        features, held_out = regression.features, regression.held_out
-        machine = Machine(features.expansion(weights, intercepts), "mean")
-        outputs = None if held_out is None else held_out @ weights + intercepts
-        return TwinFit(machine, tuple(solutions), outputs, features.basis)
+        machine = Machine(kept.features.expansion(weights, intercepts), "mean")
+        outputs = kept.outputs(weights, intercepts)
+        return TwinFit(machine, solutions, outputs, kept.features.basis)
 
     def predict_bounds(self, X: Any) -> Array:
         """The lower and the upper bound function, shape (len(X), 2); `predict` is their mean."""

@@ -32,6 +32,7 @@ STORED_ROWS = 2500
 # The largest bound on the error of a prediction at which Q may be formed by a subtraction.
 _INVERSE_NOISE = 1e-5
 _STRIP = 64
+_TALL = 16  # rows a column
 
 
 def grams_of(Z: Array) -> tuple[Gram, ...]:
@@ -75,7 +76,6 @@ class Whitening:
     ) -> None:
         self._removed = removed
         self._rows, self._weights, self._pushed, self._spanned = rows, weights, pushed, spanned
-        self._trace = float(np.einsum("ij,ij->i", rows, rows) @ weights)
         self._first: float | None = None
 
     def is_first(self, ridge: float) -> bool:
@@ -93,7 +93,7 @@ class Whitening:
         if noise > _CHOLESKY_NOISE:
             return self._scaled(self._from_rows, ridge)
         # Beside the work on a tall F, the spectrum is cheap, and it may drop columns.
-        tall = len(self._pushed) > 4 * self._rows.shape[1]
+        tall = len(self._pushed) > _TALL * self._rows.shape[1]
         if noise > _SPECTRUM_NOISE or (first and not tall):
             return self._triangular(ridge)
         return self._scaled(self._from_product, ridge)
@@ -102,6 +102,10 @@ class Whitening:
         """H."""
         unweighted = (self._weights == 1).all()
         return self._rows if unweighted else self._rows * np.sqrt(self._weights)[:, None]
+
+    @cached_property
+    def _trace(self) -> float:
+        return float(np.einsum("ij,ij->i", self._rows, self._rows) @ self._weights)
 
     @cached_property
     def _product(self) -> Array:
@@ -153,7 +157,7 @@ class Whitening:
         return _Spectrum(values, V, self._pushed @ V if small else None)
 
 
-def factorise_shifted(product: Array, ridge: float) -> None:
+def factorise_shifted(product: Array, ridge: float | Array) -> None:
     """Replace the upper triangle of HᵀH or HHᵀ by the Cholesky factor of that matrix plus δI."""
     product[np.diag_indices_from(product)] += ridge
     definite = cholesky(product)

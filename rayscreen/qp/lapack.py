@@ -13,11 +13,12 @@ from numba.extending import get_cython_function_address
 from rayscreen.qp.problem import Array
 
 
-def multiply(rows: Array, out: Array) -> None:
-    """Write the upper triangle of rows · rowsᵀ into `out`."""
+def multiply(rows: Array, out: Array, transposed: bool = False) -> None:
+    """Write the upper triangle of rows · rowsᵀ, or of rowsᵀ · rows, into `out`."""
     count, size = map(_integer, rows.shape)
+    form, order, inner = (b"N", size, count) if transposed else (b"T", count, size)
     one, zero = np.ones(1, rows.dtype), np.zeros(1, rows.dtype)
-    _call("blas", "syrk", b"L", b"T", count, size, one, rows, size, zero, out, count)
+    _call("blas", "syrk", b"L", form, order, inner, one, rows, size, zero, out, order)
 
 
 def cholesky(matrix: Array) -> bool:
@@ -30,11 +31,24 @@ def invert(upper: Array) -> bool:
     return _on_triangle("potri", upper)
 
 
-def divide(rows: Array, upper: Array) -> None:
-    """Replace `rows` by rows · U⁻¹."""
+def divide(rows: Array, upper: Array, transposed: bool = False) -> None:
+    """Replace `rows`, or a single row, by rows · U⁻¹, or by rows · U⁻ᵀ."""
+    if rows.ndim == 1:
+        size, form = _integer(len(rows)), b"T" if transposed else b"N"
+        _call("blas", "trsv", b"L", form, b"N", size, upper, size, rows, _integer(1))
+    else:
+        _by_triangle("trsm", rows, upper, transposed)
+
+
+def multiply_by_transposed(rows: Array, upper: Array) -> None:
+    """Replace `rows` by rows · Uᵀ."""
+    _by_triangle("trmm", rows, upper, True)
+
+
+def _by_triangle(name: str, rows: Array, upper: Array, transposed: bool) -> None:
     count, size = map(_integer, rows.shape)
-    one = np.ones(1, rows.dtype)
-    _call("blas", "trsm", b"L", b"L", b"N", b"N", size, count, one, upper, size, rows, size)
+    one, form = np.ones(1, rows.dtype), b"T" if transposed else b"N"
+    _call("blas", name, b"L", b"L", form, b"N", size, count, one, upper, size, rows, size)
 
 
 def _on_triangle(name: str, matrix: Array) -> bool:

@@ -9,9 +9,16 @@ from scipy import sparse
 
 from rayscreen import TSVR, TWSVR
 from rayscreen.errors import RayscreenError
+from rayscreen.models import twin, twin_features, twin_matrices, twin_refinement
 from rayscreen.models.training import TrainContext
-from rayscreen.models.twin_base import FULL_BASIS_ROWS, basis_size
-from tests.models.twin_primals import KERNEL_PARAMETERS, bound_functions, kernel_matrix, with_ones
+from rayscreen.models.twin_features import FULL_BASIS_ROWS, basis_size
+from tests.models.twin_primals import (
+    KERNEL_PARAMETERS,
+    bound_functions,
+    compress_small_fits,
+    kernel_matrix,
+    with_ones,
+)
 
 UNEQUAL = {"C1": 0.4, "C2": 3.0, "epsilon1": 0.05, "epsilon2": 0.2, **KERNEL_PARAMETERS}
 both = pytest.mark.parametrize("family", [TSVR, TWSVR])
@@ -106,6 +113,83 @@ def test_one_kernel_matrix_serves_every_C_epsilon_and_ridge(columns):
         expected = with_ones("rbf", new, X) @ bound_functions(model, with_ones("rbf", X, X), y)
         assert_allclose(model.train(data, context).held_out, expected, rtol=0, atol=1e-4)
     assert calls == [len(X), len(new)]
+
+
+@pytest.fixture
+def refined(monkeypatch):
+    """Small fits take the route of large ones. Holds the solutions that refinement returned."""
+    solutions = []
+
+    def refine(*arguments):
+        solution, v = twin_refinement.refine(*arguments)
+        solutions.append(solution)
+        return solution, v
+
+    monkeypatch.setattr(twin, "_FEWEST_REFINED", 0)
+    monkeypatch.setattr(twin, "refine", refine)
+    return solutions
+
+
+@both
+@pytest.mark.parametrize(
+    ("kernel", "n_basis", "ridge"),
+    [("rbf", 70, 1e-5), ("laplacian", 70, 0.1), ("rbf", 40, 0.03), ("rbf", 40, 1e-6)],
+    ids=["kernel's factor", "rough kernel's factor", "float32 product", "float64 product"],
+)
+def test_refinement_matches_the_primals_without_q(
+    family, kernel, n_basis, ridge, refined, monkeypatch
+):
+    monkeypatch.delattr(twin_matrices.Hats, "forms")
+    X, y, new = sample()
+    model = family(kernel=kernel, n_basis=n_basis, ridge=ridge, **UNEQUAL).fit(X, y)
+    assert_solves_the_primals(model, X, y, new, X[model.support_])
+    assert [solution.converged for solution in refined] == [True, True]
+
+
+@pytest.mark.parametrize("n_basis", [300, 200])
+def test_refinement_with_weights_whitens_few_rows(n_basis, refined):
+    X, y, new = sample(rows=300)
+    weights = np.random.default_rng(1).lognormal(size=len(y))
+    model = TWSVR(C=0.1, n_basis=n_basis).fit(X, y, weights)
+    assert [solution.converged for solution in refined] == [True, True]
+    assert model.screened_set_aside_ > 0.6
+    plain = TWSVR(C=0.1, n_basis=n_basis, screening=False).fit(X, y, weights)
+    assert len(refined) == 2
+    assert_allclose(model.predict_bounds(new), plain.predict_bounds(new), rtol=0, atol=1e-5)
+
+
+def test_a_refinement_that_fails_gives_way_to_q(refined, monkeypatch):
+    monkeypatch.setattr(twin_refinement, "_MOST_STEPS", 2)
+    X, y, new = sample()
+    assert_solves_the_primals(TWSVR(**UNEQUAL).fit(X, y), X, y, new)
+    assert [solution.converged for solution in refined] == [False]
+
+
+@pytest.mark.parametrize("n_basis", [120, 90])
+def test_a_smooth_kernel_takes_the_rank_that_its_ridge_needs(n_basis, monkeypatch):
+    ranks = compress_small_fits(monkeypatch)
+    X, y, new = sample(rows=120, columns=1)
+    data, context = TWSVR().prepare(X, y, held_out=new), TrainContext()
+    for ridge in (10.0, 1e-6, 0.01):
+        model = TWSVR(n_basis=n_basis, ridge=ridge, **UNEQUAL)
+        fit = model.train(data, context)
+        assert_solves_the_primals(model.adopt(data, fit), X, y, new, X[model.support_])
+        assert_allclose(fit.held_out, model.predict_bounds(new), rtol=0, atol=1e-8)
+    assert len(ranks) == 2 and ranks[0] < ranks[1] < 30
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_few_columns_predict_as_all_do(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    X, y, new = sample(rows=420, columns=2)
+    X[0], weights = 40, random.lognormal(size=len(y))
+    ridge, C, gamma = 10 ** random.uniform([-6, -2, -2], [1, 1, -1])
+    model = TSVR(ridge=ridge, C=C, gamma=gamma, n_basis=400)
+    ranks = compress_small_fits(monkeypatch)
+    few = model.fit(X, y, weights).predict_bounds(new)
+    monkeypatch.setattr(twin_features, "_FEWEST_COMPRESSED", np.inf)
+    assert_allclose(few, model.fit(X, y, weights).predict_bounds(new), rtol=0, atol=1e-4)
+    assert ranks[0] < 140 and ranks[1] == 400
 
 
 def test_the_attributes_give_the_bounds():

@@ -8,8 +8,9 @@ from numpy.testing import assert_allclose
 from sklearn.datasets import make_blobs
 
 from rayscreen import TWSVM
+from rayscreen.models import twsvm
 from rayscreen.models.training import TrainContext, Workspace
-from tests.models.twin_primals import KERNEL_PARAMETERS, unit_plane, with_ones
+from tests.models.twin_primals import KERNEL_PARAMETERS, compress_small_fits, unit_plane, with_ones
 
 UNEQUAL = {"C1": 0.3, "C2": 2.0, **KERNEL_PARAMETERS}
 
@@ -48,6 +49,31 @@ def test_several_classes_and_ridges_in_one_workspace(budget):
         model = TWSVM(ridge=ridge, **UNEQUAL)
         fit = model.train(data, context)
         assert_allclose(fit.machine.margins(fit.held_out), margins(model, X, y, new), atol=1e-4)
+
+
+def test_one_product_of_the_rows_serves_every_class(monkeypatch):
+    X, y, new = sample(3)
+    weights = np.random.default_rng(0).integers(1, 4, len(y))
+    model = TWSVM(decision_function_shape="ovo", **UNEQUAL)
+    expected = margins(model, X.repeat(weights, axis=0), y.repeat(weights), new)
+    with monkeypatch.context() as patch:
+        patch.delattr(twsvm, "Whitening")
+        assert_allclose(model.fit(X, y, weights).decision_function(new), expected, atol=1e-4)
+    # A plane that misses its own margins is found again by the other route.
+    monkeypatch.setattr(twsvm, "solve_triangular", lambda upper, u, **_: u)
+    assert_allclose(model.fit(X, y, weights).decision_function(new), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("apart", "factors"), [(3, 1), (0, 2)], ids=["apart", "mixed"])
+def test_a_smooth_kernel_takes_few_columns_and_flat_planes_more(apart, factors, monkeypatch):
+    ranks = compress_small_fits(monkeypatch)
+    random, y = np.random.default_rng(0), np.arange(120) % 2
+    X = 0.05 * random.normal(size=(120, 2)) + apart * y[:, None]
+    new = X[:20] + 0.02
+    model = TWSVM(ridge=30.0, **{**UNEQUAL, "C1": 5.0}).fit(X, y)
+    expected = -margins(model, X, y, new)[:, 0]
+    assert_allclose(model.decision_function(new), expected, rtol=0, atol=1e-4 * expected.std())
+    assert len(ranks) == factors and max(ranks) < 30
 
 
 def test_linear_planes_follow_the_lines_of_the_classes():

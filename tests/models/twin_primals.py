@@ -4,7 +4,24 @@ import cvxopt
 import numpy as np
 from sklearn.metrics.pairwise import pairwise_kernels
 
+from rayscreen.models import twin_features
+
 KERNEL_PARAMETERS = {"gamma": 0.3, "degree": 2, "coef0": 1.0}
+
+
+def compress_small_fits(monkeypatch):
+    """Lets a fit that cvxopt can check take few columns. Returns the counts that fits take."""
+    ranks, training = [], twin_features.Features.training
+
+    def counted(*arguments):
+        columns = training(*arguments)
+        ranks.append(columns.values.shape[1])
+        return columns
+
+    monkeypatch.setattr(twin_features, "_FEWEST_COMPRESSED", 0)
+    monkeypatch.setattr(twin_features, "_CANDIDATES", 32)
+    monkeypatch.setattr(twin_features.Features, "training", counted)
+    return ranks
 
 
 def kernel_matrix(kernel, A, B):
