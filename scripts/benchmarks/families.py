@@ -1,39 +1,33 @@
-"""The twin regressors, the linear path and SVC beside their peers, and the regressors' accuracy.
+"""The twin models, the linear path and SVC beside their peers, and the regressors' accuracy.
 
 Each function takes a folder that holds NAME.csv for the sets it uses: numeric, with a column
 `target`. Both sides get the same candidates and folds, and every core.
 """
 
-import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
-import cvxopt
 import numpy as np
 import pandas as pd
 import sklearn.svm
-from joblib import Parallel, delayed, effective_n_jobs
-from scipy.stats import loguniform
+from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import (
     GridSearchCV,
-    ParameterGrid,
-    ParameterSampler,
     StratifiedKFold,
     train_test_split,
 )
 from sklearn.preprocessing import StandardScaler, scale
 
 from benchmarks.common import FOLDS, MSE, Row, agreement, load, timed
-from rayscreen import SVC, SVR, TSVR, TWSVR, SearchCV
+from rayscreen import SVC, SVR, TSVR, TWSVM, TWSVR, SearchCV
 
-Params = dict[str, float]
-
-TEXTBOOK_SAMPLE = 5
+TWIN_SETS = {"kin8nm": 2500, "power_plant": 3000, "abalone": 4000}
 ACCURACY_SETS = ("qsar_fish", "concrete", "airfoil", "abalone", "wine_white")
 
 
@@ -48,69 +42,48 @@ def comparison(workload: str, peer: str, ours: float, theirs: float, difference:
     }
 
 
-def twin_search(folder: Path) -> list[Row]:
-    """TWSVR, 50 candidates and five folds on 1,000 rows of concrete, against the textbook way."""
-    X, y = map(scale, load(folder, "concrete", 1000))
-    d = X.shape[1]
-    grid = {
-        "gamma": 2.0 ** np.arange(-2, 3) / d,
-        "C": np.logspace(-2, 2, 5),
-        "epsilon": [0.05, 0.2],
-    }
-    ranges = {
-        "gamma": loguniform(0.25 / d, 4 / d),
-        "C": loguniform(0.01, 100),
-        "epsilon": loguniform(0.05, 0.2),
-    }
-    workloads = {
-        "TWSVR grid, 5 values of γ": list(ParameterGrid(grid)),
-        "TWSVR random, 50 values of γ": list(ParameterSampler(ranges, 50, random_state=0)),
-    }
-    return [row for name, listed in workloads.items() for row in _twin_rows(name, listed, X, y)]
+def twin_against_svr(folder: Path) -> Iterator[Row]:
+    """Each twin family's default space against SVR's or SVC's: 8 random trials on five folds.
+
+    A classifier gets the target cut at its median. The difference from the exact model is the
+    largest on one fold's test rows, for the winner and the trial of least γ, in deviations of
+    the target or of the decision function.
+    """
+    ratios: dict[str, list[float]] = {}
+    for name, size in TWIN_SETS.items():
+        X, y = map(scale, load(folder, name, size))
+        for peer, twins, target in ((SVR, (TWSVR, TSVR), y), (SVC, (TWSVM,), y > np.median(y))):
+            theirs = min(_default_search(peer, X, target)[1] for _ in range(2))
+            for family in twins:
+                search, ours = _default_search(family, X, target)
+                smoothest = min(search.cv_results_["params"], key=lambda params: params["gamma"])
+                models = (family(**params) for params in (search.best_params_, smoothest))
+                ratios.setdefault(family.__name__, []).append(ours / theirs)
+                yield {
+                    "model": family.__name__,
+                    "set": f"{name}, {len(X):,} rows",
+                    "twin, s": ours,
+                    "SVR or SVC, s": theirs,
+                    "ratio": ours / theirs,
+                    "difference": max(_from_exact(model, X, target) for model in models),
+                }
+    for name, each in ratios.items():
+        yield {"model": name, "set": "geometric mean", "ratio": geometric_mean(each)}
 
 
-def _twin_rows(name: str, candidates: Sequence[Params], X: np.ndarray, y: np.ndarray) -> list[Row]:
-    space = [{key: [value] for key, value in params.items()} for params in candidates]
-    search = SearchCV(TWSVR(), space, cv=FOLDS, scoring=MSE, engine="local", refit=False)
-    _, ours = timed(lambda: search.fit(X, y))
-    chosen = np.linspace(0, len(candidates) - 1, TEXTBOOK_SAMPLE).astype(int)
-    scores = -search.cv_results_["mean_test_score"][chosen]
-    rows = []
-    with Parallel(n_jobs=-1) as parallel:
-        parallel(delayed(time.sleep)(0.2) for _ in range(effective_n_jobs(-1)))
-        for box in ("dense", "sparse"):
-            job = delayed(textbook_error)
-            jobs = [job(X, y, fold, candidates[i], box) for i in chosen for fold in FOLDS.split(X)]
-            errors, seconds = timed(partial(parallel, jobs))
-            difference = agreement(name, scores, np.reshape(errors, (len(chosen), -1)).mean(axis=1))
-            peer = f"cvxopt, {box} constraints, timed on {len(chosen)} candidates and scaled"
-            theirs = seconds * len(candidates) / len(chosen)
-            rows.append(comparison(name, peer, ours, theirs, difference))
-    return rows
+def _default_search(family: type, X: np.ndarray, y: np.ndarray) -> tuple[SearchCV, float]:
+    options = {"cv": FOLDS, "engine": "local", "refit": False, "random_state": 0}
+    search = SearchCV(family(), family.__name__.lower(), "random", 8, **options)
+    return timed(partial(search.fit, X, y))
 
 
-def textbook_error(
-    X: np.ndarray, y: np.ndarray, fold: tuple[np.ndarray, np.ndarray], params: Params, box: str
-) -> float:
-    """Form TWSVR's two duals and solve them with cvxopt. Returns the fold's mean squared error."""
-    train, test = fold
-    n, epsilon = len(train), params["epsilon"]
-    G = np.column_stack([rbf_kernel(X, X[train], gamma=params["gamma"]), np.ones(len(X))])
-    H = G[train]
-    solver = np.linalg.solve(H.T @ H + np.diag([TWSVR().ridge] * n + [0]), H.T)
-    Q = H @ solver
-    sides = cvxopt.spmatrix([-1.0] * n + [1.0] * n, range(2 * n), [*range(n)] * 2)
-    sides = cvxopt.matrix(sides) if box == "dense" else sides
-    limits = cvxopt.matrix(np.repeat([0.0, params["C"]], n))
-    prediction = np.zeros(len(test))
-    for sign in (1, -1):
-        fitted, limit = y[train] + sign * epsilon, y[train] - sign * epsilon
-        linear = cvxopt.matrix(sign * (Q @ fitted - limit))
-        dual = cvxopt.solvers.qp(
-            cvxopt.matrix(Q), linear, sides, limits, options={"show_progress": False}
-        )
-        prediction += G[test] @ (solver @ (fitted + sign * np.ravel(dual["x"]))) / 2
-    return float(np.mean((prediction - y[test]) ** 2))
+def _from_exact(model: Any, X: np.ndarray, y: np.ndarray) -> float:
+    """A kernel given as a function keeps every column, and a fit without screening forms Q."""
+    train, test = next(FOLDS.split(X))
+    exact = clone(model).set_params(kernel=partial(rbf_kernel, gamma=model.gamma), screening=False)
+    method = "decision_function" if is_classifier(model) else "predict"
+    ours, theirs = (getattr(m.fit(X[train], y[train]), method)(X[test]) for m in (model, exact))
+    return float(np.abs(ours - theirs).max() / (theirs if is_classifier(model) else y).std())
 
 
 def linear_svr(folder: Path) -> list[Row]:
