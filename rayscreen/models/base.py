@@ -10,12 +10,14 @@ from itertools import combinations
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy.sparse import csr_array, csr_matrix
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from rayscreen.deploy.kernel import Array, Kernel, Points, kernel_type
+from rayscreen.deploy.kernel import Array, Kernel, Points, is_sparse, kernel_type
 from rayscreen.deploy.machine import Machine
 from rayscreen.errors import RayscreenError
 from rayscreen.models.parameters import PARAMETERS, POSITIVE, check_parameter
@@ -180,19 +182,37 @@ class ScreenedEstimator(BaseEstimator, ABC):
             vectors = np.empty((0, 0))
         self.support_vectors_ = data.X[support] if vectors is None else vectors
 
+    def _adopt_duals(self, data: TrainingSet, duals: Array) -> None:
+        """As in scikit-learn, sparse rows give sparse attributes."""
+        self.dual_coef_ = _sparse(duals) if data.given_sparse else duals
+        if data.given_sparse:
+            self.support_vectors_ = _sparse(self.support_vectors_)
+
+    @property
+    def _sign(self) -> int:
+        """Of the fitted attributes, against the machine's weights."""
+        return 1
+
     @property
     def coef_(self) -> Array:
         """A row of feature weights for each function, bound or plane; for the linear kernel."""
         check_is_fitted(self, "machine_")
         if self.machine_.expansion.vectors is not None:
             raise AttributeError("coef_ is only available when using a linear kernel")
-        return self.machine_.expansion.weights.T
+        weights = self._sign * self.machine_.expansion.weights.T
+        weights.flags.writeable = False  # a change to this copy would silently do nothing
+        return _sparse(weights) if is_sparse(vars(self).get("dual_coef_")) else weights
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self.kernel == "precomputed"
         tags.input_tags.sparse = True
         return tags
+
+
+def _sparse(values: Points) -> Any:
+    as_array = get_config()["sparse_interface"] == "sparray"
+    return (csr_array if as_array else csr_matrix)(values)
 
 
 def class_pairs(data: TrainingSet) -> list[tuple[int, int]]:

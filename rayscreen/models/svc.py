@@ -164,18 +164,14 @@ class SVC(PairwiseClassifier):
         self.n_support_ = np.bincount(data.y[support], minlength=n_classes).astype(np.int32)
         # LIBSVM's layout: a vector's column holds its coefficients against each other class.
         other = pairs.first[pair] + pairs.second[pair] - labels
-        self.dual_coef_ = np.zeros((n_classes - 1, len(support)))
-        self.dual_coef_[other - (other > labels), column] = self._sign * values
+        duals = np.zeros((n_classes - 1, len(support)))
+        duals[other - (other > labels), column] = self._sign * values
+        self._adopt_duals(data, duals)
         self.intercept_ = self._sign * fit.machine.expansion.intercepts
         self.n_iter_ = fit.steps.astype(np.int32)
         self.shape_fit_ = (data.n_given, data.n_features)
         self.fit_status_ = int(not fit.converged)
         return self
-
-    @property
-    def coef_(self) -> Array:
-        """The features' weights, shape (pairs, n_features); for the linear kernel only."""
-        return super().coef_ * self._sign
 
     @property
     def _sign(self) -> int:

@@ -73,7 +73,7 @@ class SVR(RegressorMixin, ScreenedEstimator):
         support = np.flatnonzero(a)
         self._adopt_support(data, support)
         self.n_support_ = np.array([len(support)], np.int32)
-        self.dual_coef_ = a[None, support]
+        self._adopt_duals(data, a[None, support])
         self.intercept_ = fit.machine.expansion.intercepts
         self.shape_fit_ = (data.n_given, data.n_features)
         self.fit_status_ = int(not fit.converged)

@@ -49,6 +49,7 @@ class TrainingSet:
     classes: Array | None = None
     held_out: Points | None = None
     feature_names: Array | None = None
+    given_sparse: bool = False  # however `X` is stored here
 
     def vectors(self, kernel: Kernel, index: Array) -> Points:
         """These rows as an `Expansion` holds them."""
@@ -118,7 +119,8 @@ def training_set(
     weights = check_sample_weight(sample_weight, n_given)
     rows = np.flatnonzero(weights)
     # Sparse arithmetic is slower than dense unless nine entries in ten are zero.
-    keep_sparse = is_sparse(X) and not precomputed and X.nnz < 0.1 * n_given * n_features
+    sparse = is_sparse(X) and not precomputed
+    keep_sparse = sparse and X.nnz < 0.1 * n_given * n_features
     X = _stored(X if len(rows) == n_given else X[rows], keep_sparse)
     if held_out is not None:
         held_out = _stored(validate_data(probe, held_out, reset=False, **ACCEPTED), keep_sparse)
@@ -129,7 +131,9 @@ def training_set(
         if values.size and not -_LARGEST < values.min() <= values.max() < _LARGEST:
             raise RayscreenError(f"{name} has NaN or values beyond ±{_LARGEST:g}: rescale it")
     names = getattr(probe, "feature_names_in_", None)
-    return TrainingSet(X, y, weights[rows], rows, n_given, n_features, classes, held_out, names)
+    return TrainingSet(
+        X, y, weights[rows], rows, n_given, n_features, classes, held_out, names, sparse
+    )
 
 
 def is_ready(estimator: BaseEstimator, X: Any) -> bool:

@@ -4,10 +4,13 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 import sklearn.svm
 from numpy.testing import assert_allclose
+from sklearn import svm
 from sklearn.base import clone, is_classifier
 
+import rayscreen
 from rayscreen import SVC, SVR, TSVR, TWSVM, TWSVR
 from rayscreen.errors import RayscreenError
 from rayscreen.models.training import TrainContext, Workspace
@@ -112,3 +115,18 @@ def test_contradictory_rows_converge_without_an_intercept_at_a_large_C():
     y = X[:, 0] + rng.normal(size=125)
     model = SVR(C=1e8, epsilon=0, gamma=3, fit_intercept=False).fit(X, y)
     assert_allclose(model.predict(X[::5]), np.median(y.reshape(25, 5), axis=1), atol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["SVR", "SVC"])
+def test_a_sparse_fit_has_the_sparse_attributes_of_scikit_learn(name):
+    X = scipy.sparse.random(40, 4, 0.6, "csr", rng=0)
+    y = X @ [1, -1, 2, 0] > 0.4
+    ours, theirs = (
+        getattr(module, name)(kernel="linear", tol=1e-8).fit(X, y) for module in (rayscreen, svm)
+    )
+    for attribute in ("coef_", "dual_coef_", "support_vectors_"):
+        found, expected = getattr(ours, attribute), getattr(theirs, attribute)
+        assert type(found) is type(expected)
+        np.testing.assert_allclose(found.toarray(), expected.toarray(), atol=1e-4)
+    with pytest.raises(ValueError, match="read-only"):
+        ours.fit(X.toarray(), y).coef_[0, 0] = 0

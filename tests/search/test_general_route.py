@@ -157,6 +157,10 @@ def test_faults_are_counted_and_never_win():
         SearchCV(svm.NuSVR(), {"c": [1]}).fit(X, y)
 
 
+def test_the_solvers_time_limit_leaves_other_estimators_alone():
+    assert SearchCV(Ridge(), {}, trial_time_limit=1e-9).fit(X, y).trials_[0].status == "ok"
+
+
 def test_a_seed_gives_the_candidates_of_randomized_search():
     space = [{"C": expon(), "kernel": ["rbf", "linear"]}, {"C": expon(), "degree": randint(2, 5)}]
     search = SearchCV(svr(), space, n_iter=6, cv=2, random_state=3).fit(X, y)
