@@ -64,7 +64,11 @@ def _start(cpus: int, folder: str, home: str) -> dict[str, str]:
     if sys.platform == "linux":  # Windows has no fork, and macOS's libraries do not survive one.
         _start_by_forking(folder, home)
     import ray
+    from ray._private import services
 
+    # The agent that takes jobs has a fixed port, which another cluster on this machine may hold.
+    start_raylet, free_port = services.start_raylet, {"dashboard_agent_listen_port": 0}
+    services.start_raylet = lambda *given, **named: start_raylet(*given, **named | free_port)
     # With no GPUs declared, Ray does not probe for them.
     context = ray.init("local", num_cpus=cpus, num_gpus=0, log_to_driver=False)
     return {"address": ray.get_runtime_context().gcs_address, "dashboard": context.dashboard_url}
