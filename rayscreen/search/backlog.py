@@ -24,7 +24,7 @@ _BATCHES_TO_COME = 3  # for each worker: batches shrink towards the end, so that
 _LOOK_AHEAD = 64
 _MOST_LOSSES = 4
 
-ByFold = dict[int, list[Held]]
+Whereabouts = dict[tuple[int, int], Held]  # of solutions, by trial number and fold
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Trial:
     solved: int = 0
     spent: float = 0.0
     source: tuple[int, int] | None = None  # its first fold with a warm start, and from which trial
-    worker: str = ""
+    worker: str = ""  # the last to solve a fold of it
     result: TrialResult | None = None
 
     @property
@@ -52,9 +52,9 @@ class Leg:
     trials: list[Trial]
     folds: range
     tasks: list[Task]
-    sources: list[ByFold]  # the stored solutions that the tasks name
+    sources: Whereabouts  # the stored solutions that the tasks name
     threads: int
-    solutions: ByFold = field(default_factory=lambda: defaultdict(list))
+    solutions: Whereabouts = field(default_factory=dict)
     nbytes: int = 0
     open_folds: int = 0
 
@@ -124,16 +124,18 @@ class Backlog:
         self._running[number] = lanes
         sweeps: list[Sweep] = []
         allowed: dict[int, float] = {}
-        held: list[Held] = []
+        held: list[Held | None] = []
         for lane in lanes:
             leg, lane.sent = lane.leg, _positions(lane)
-            sweeps.append(Sweep(lane.fold, [leg.tasks[position] for position in lane.sent]))
+            tasks = [leg.tasks[position] for position in lane.sent]
+            sweeps.append(Sweep(lane.fold, tasks))
             trials = (leg.trials[position] for position in lane.sent)
             allowed |= {trial.candidate.number: limit - trial.spent for trial in trials}
-            held += (each for own in (*leg.sources, leg.solutions) for each in own[lane.fold])
+            keys = ((each.source, lane.fold) for each in tasks if each.source is not None)
+            held += (leg.solutions.get(key) or leg.sources.get(key) for key in keys)
         threads = lanes[0].leg.threads
         batch = Batch(number, sweeps, threads, seconds, seconds_left, allowed, self._loss_parts)
-        return batch, [each.payload for each in dict.fromkeys(held)]
+        return batch, [each.payload for each in dict.fromkeys(held) if each]
 
     def record(self, report: BatchReport, solutions: Held | None) -> list[Trial]:
         """The trials that this report ends. One that comes a second time is ignored."""
@@ -144,11 +146,11 @@ class Backlog:
                 trial, lane.position = leg.trials[position], position + 1
                 self._holders[trial.candidate.preprocessing, lane.fold].add(report.worker)
                 leg.nbytes += solved.nbytes
+                if solutions is not None:
+                    leg.solutions[trial.candidate.number, lane.fold] = solutions
+                trial.worker = report.worker
                 if trial.result is None and _keep(trial, leg.tasks[position], lane.fold, solved):
-                    trial.worker, over[trial] = report.worker, None
-                trial.worker = trial.worker or report.worker
-            if sweep and solutions is not None:
-                leg.solutions[lane.fold].append(solutions)
+                    over[trial] = None
             self._put(lane)
         if times := [solved.result.solve_time for sweep in report.sweeps for solved in sweep]:
             # A rise counts at once, as a long batch is the worse mistake.

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from rayscreen.search.backlog import ByFold, Leg, Trial
+from rayscreen.search.backlog import Leg, Trial, Whereabouts
 from rayscreen.search.batch import Task
 from rayscreen.search.candidate import Candidate
 from rayscreen.search.evaluation import FoldResult
@@ -300,13 +300,13 @@ def _groups(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[li
 
 def _plan_warm_starts(
     candidates: list[Candidate], folds: range, store: SolutionStore
-) -> tuple[list[Task], list[ByFold]]:
+) -> tuple[list[Task], Whereabouts]:
     """Give each its nearest source, in the leg or the store. Returns the stored ones too."""
     points = np.array([candidate.place.point for candidate in candidates])
     earlier: dict[Hashable, list[int]] = defaultdict(list)
     last_on_path = {candidate.path: candidate for candidate in sorted(candidates, key=_point)}
     tasks: list[Task] = []
-    needed: dict[int, ByFold] = {}
+    needed: Whereabouts = {}
     for index, candidate in enumerate(candidates):
         stored, family = store.nearest(candidate.place.on(folds)), earlier[candidate.place.family]
         source = None if stored is None else stored.trial
@@ -316,7 +316,8 @@ def _plan_warm_starts(
             if stored is None or squares[nearest] < stored.distance:
                 source, stored = candidates[family[nearest]].number, None
         if stored is not None:
-            needed[id(stored.solutions)] = stored.solutions
+            keys = ((stored.trial, fold) for fold in folds)
+            needed |= {key: stored.solutions[key] for key in keys if key in stored.solutions}
         last, before = last_on_path[candidate.path], candidates[index - 1]
         tasks.append(
             Task(
@@ -329,4 +330,4 @@ def _plan_warm_starts(
         )
         if candidate.fault is None:
             family.append(index)
-    return tasks, list(needed.values())
+    return tasks, needed
