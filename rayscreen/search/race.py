@@ -21,10 +21,13 @@ from rayscreen.search.records import TrialResult
 
 _PARTS = 32
 _FEWEST_TEST_ROWS = 4
-_FAVOURITES = 3  # finish first, to give the others a leader: one alone often just had a lucky fold
+_FAVOURITES = 4  # finish first, to give the others a leader: one alone often just had a lucky fold
 _KEPT = 5  # finished trials, by which to judge how much the folds differ
 
 _STANDARD_ERRORS = 2.5
+# A candidate can win back only what the leader loses, however wild its own errors are. So the
+# variance of a gap counts up to this share of the leader's own. At 0.5, races began to lose winners.
+_MOST_VARIANCE = 0.7
 # Folds that differ this much more than their rows explain are unlike: ordered, grouped or in time.
 _UNLIKE_FOLDS = 1.7
 _EXTRA_CAUTION = 1.2
@@ -71,8 +74,7 @@ class Leader:
         if 0 < seen < later:
             variance += (later - seen) * min(variance / seen, 1.0)
         if not self.least_spread:
-            # A candidate can win back only what the leader loses, however wild its own errors are.
-            variance = min(variance, later)
+            variance = min(variance, _MOST_VARIANCE * later)
         spread = max(
             self.caution * math.sqrt(variance),
             math.sqrt(gap.fold_variance),

@@ -99,7 +99,12 @@ def _check_settings(settings: SearchSettings) -> None:
 
 
 def _check_names(objective: Objective, space: Space) -> None:
-    for params in space.probes():
+    # A number cannot make a name unknown, so of probes that differ only in numbers one will do.
+    kinds = {
+        tuple((name, isinstance(value, float) or id(value)) for name, value in each.items()): each
+        for each in space.probes()
+    }
+    for params in kinds.values():
         objective.resolver.resolve(params)
 
 

@@ -235,6 +235,8 @@ class Schedule:
         # all workers busy, and for the last trial of one that has fewer folds than workers.
         is_last = self._race is None and not self._has_candidates and len(trials) == 1
         at_once = (1 if is_last else max(self._at_first, 1)) * self._n_folds
+        if len({each.candidate.kernel for each in trials}) == len(trials) > 2:
+            trials = _nearest_first(trials, folds, self.store)
         tasks, sources = _plan_warm_starts([each.candidate for each in trials], folds, self.store)
         return Leg(trials, folds, tasks, sources, threads=max(1, self._workers // at_once))
 
@@ -296,6 +298,25 @@ def _groups(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[li
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
+
+
+def _nearest_first(trials: list[Trial], folds: range, store: SolutionStore) -> list[Trial]:
+    """Prim's order, for trials that share no kernel: next is the one with the nearest source."""
+    ordered = []
+    for family in _groups(trials, lambda trial: trial.candidate.place.family):
+        places = [trial.candidate.place for trial in family]
+        points = np.array([place.point for place in places])
+        steps = np.array([distances(points, point) for point in points])  # by target and source
+        stored = (store.nearest(place.on(folds)) for place in places)
+        nearest = np.array([math.inf if each is None else each.distance for each in stored])
+        if nearest[0] == math.inf:
+            nearest[(points[:, 0] + points[:, 1]).argmin()] = 0  # the cheapest starts cold
+        for _ in family:
+            index = int(nearest.argmin())
+            ordered.append(family[index])
+            nearest[index] = steps[index] = math.inf
+            np.minimum(nearest, steps[:, index], out=nearest)
+    return ordered
 
 
 def _plan_warm_starts(
