@@ -76,12 +76,13 @@ def _add_search(add: Callable[..., object]) -> None:
         "--space",
         type=_text,
         metavar="NAME_OR_FILE",
-        help="quick, thorough, paper, fingerprints or a YAML file (default: the model's own)",
+        help="plain, quick, thorough, paper, fingerprints or a YAML file (default: a wide one)",
     )
     add("--sampler", type=str.lower, metavar="NAME", help="grid, random, pso, ga, optuna or auto")
-    add("--trials", type=_whole(1), metavar="N", help="candidates (default: 60, or a whole grid)")
+    add("--trials", type=_whole(1), metavar="N", help="candidates (default: 60 to 110, or a grid)")
     add("--seed", type=_whole(0, 2**32 - 1), metavar="N", help="of splits and sampler (default: 0)")
     add("--race", action="store_const", const=True, help="drop hopeless candidates early")
+    add("--single", action="store_const", const=True, help="keep the best model alone: no blend")
     add("--time-budget", type=_seconds, metavar="TIME", help="stop searching after 90, 10m or 2h")
     add("--trial-time-limit", type=_seconds, metavar="TIME", help="(default: scaled to the data)")
 
@@ -94,7 +95,7 @@ def _add_scores(add: Callable[..., object]) -> None:
         help="rmse (default), mae, mse, r2, mape; for classes accuracy (default), "
         "balanced_accuracy, f1_macro, mcc, roc_auc",
     )
-    add("--cv", type=_folds, metavar="K", help="folds, or loo to leave one out (default: 5)")
+    add("--cv", type=_folds, metavar="K", help="folds, or loo to leave one out (default: up to 5)")
     add("--repeats", type=_whole(1, MAX_REPEATS), metavar="N", help="shuffles of the folds")
     add("--test-size", type=_share, metavar="SHARE", help="of the rows held out (default: 0.2)")
     add(

@@ -23,6 +23,7 @@ from rayscreen.runs.metrics import ScoringMetric
 from rayscreen.search.records import Progress, format_params
 
 TOP_COLUMNS = 5
+LEAST_SHARE = 0.03
 STOPS = {"interrupt": "Interrupted", "time_budget": "Out of time"}
 
 LEADERS = 5
@@ -58,6 +59,8 @@ class Display:
         params = format_params({"model": summary.model, **summary.best_params}, " ")
         self.say(f"Winner: trial {summary.best_trial}, {params}", "bold")
         self.say(f"Trials: {counts}")
+        for line in _model_lines(summary):
+            self.say(line)
         for line, style in _score_lines(summary):
             self.say(line, style)
         columns = [entry["column"] for entry in summary.importance if entry["mean"] > 0]
@@ -69,12 +72,35 @@ class Display:
         self.say(f"Report: {folder / files.REPORT}")
 
 
+def _model_lines(summary: Summary) -> Iterator[str]:
+    """What won, in plain words."""
+    members = summary.members
+    if len(members) > 1:
+        yield "The model is a blend of the winner and the best of other kinds:"
+        families = {each["params"].get("model") for each in members}
+        for each in members:
+            family = f"{each['params']['model']}, " if len(families) > 1 else ""
+            yield f"  {each['weight']:>4.0%} trial {each['trial']}: {family}{each['kind']}"
+    elif members:
+        yield f"The model: {members[0]['kind']}."
+    leading = [each for each in summary.scales[:TOP_COLUMNS] if each["share"] >= LEAST_SHARE]
+    if leading:
+        shares = ", ".join(f"{each['column']} ({each['share']:.0%})" for each in leading)
+        rest = [each["share"] for each in summary.scales[len(leading) :]]
+        others = f"; the other {len(rest):,} get {sum(rest):.0%} together" if len(rest) > 1 else ""
+        yield f"Its learnt scales lean on {shares}{others}."
+
+
 def _score_lines(summary: Summary) -> list[tuple[str, str]]:
     metric = summary.metric
     rows = [(f"Tuning {metric}", summary.cv_score, "optimistic, as it chose the winner", "")]
     if summary.test_score is not None:
         remark = f"on {summary.rows_tested:,} rows that the search never saw"
         rows.append((f"Test {metric}", summary.test_score, remark, "bold"))
+        if summary.single_test_score is not None:
+            rows.append(
+                ("  winner alone", summary.single_test_score, "--single keeps only that", "")
+            )
         rows += [
             (f"  {name} baseline", score, "", "")
             for name, score in summary.baselines.items()

@@ -16,7 +16,6 @@ FEWEST_CHANNELS = 30
 # Neighbouring channels correlate at least this much, and nearer ones more than farther ones.
 _NEIGHBOURS, _FARTHER, _DECAY = 0.95, 8, 2.0
 _GAP = 3  # so many noisy channels in a row do not end a spectrum
-_MOST_ROWS = 1000
 
 
 class SpectraTransformer(TransformerMixin, BaseEstimator):
@@ -67,7 +66,6 @@ class SpectraTransformer(TransformerMixin, BaseEstimator):
 
 def find_spectrum(features: Array) -> range | None:
     """The longest run of columns that trace a smooth curve in every row, if it is long enough."""
-    features = features[:: len(features) // _MOST_ROWS + 1]
     centred = features - features.mean(axis=0)
     unit = centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-300)
     alike = np.flatnonzero(_correlations(unit, 1) > _NEIGHBOURS)

@@ -1,30 +1,37 @@
 """Testing a winner on rows that no search has seen: its scores, baselines and column importance."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import RidgeClassifierCV, RidgeCV
+from threadpoolctl import threadpool_limits
 
-from rayscreen.deploy.machine import Expansion, Machine
+from rayscreen.deploy.blend import Blend, blend, members_of
+from rayscreen.deploy.machine import Machine
 from rayscreen.deploy.predictor import Predictor
+from rayscreen.runs.blending import Choice
 from rayscreen.runs.encoder import TableEncoder
 from rayscreen.runs.job import Job
 from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.package import build_predictor
+from rayscreen.runs.preparation import learn_scales
 from rayscreen.runs.splits import MIN_ROWS_FOR_A_SCORE, Rows, Split, Stage
 from rayscreen.search.evaluation import refit
-from rayscreen.search.records import Params
+from rayscreen.search.records import SAMPLE
 
 RIDGE_PENALTIES = np.logspace(-3, 5, 17)
+BOOSTING = "gradient boosting"
+MOST_BOOSTED_CELLS = 25_000_000  # times classes; beyond it, that baseline would take minutes
 
 # Permutation importance
 SHUFFLES_PER_COLUMN = 3
 MAX_COLUMNS = 50
 FEWEST_ROWS, MOST_ROWS = 200, 2000
 OPERATIONS = 2e9  # between those limits, as many rows are used as this much arithmetic allows
-KERNEL_OPERATIONS = 10  # what one kernel value costs, besides its distance
 
 
 @dataclass(frozen=True)
@@ -39,41 +46,49 @@ class Trained:
 class Assessment:
     predictions: Predictions
     score: float | None
+    single_score: float | None  # of the best trial without the rest of its blend
     scores: dict[str, float | None]
     baselines: dict[str, float | None]
 
 
-def train(job: Job, params: Params, split: Split) -> Trained:
-    return Trained(build_predictor(fit(job, params, split[0])), split)
+def train(job: Job, choice: Choice, split: Split) -> Trained:
+    return Trained(build_predictor(fit(job, choice, split[0])), split)
 
 
-def fit(job: Job, params: Params, rows: Rows) -> Any:
-    return refit(job.objective(Stage(rows, rows[:0], [(rows, rows)], pooled=False)), params)
+def fit(job: Job, choice: Choice, rows: Rows) -> list[tuple[Any, float]]:
+    """Each member fitted on these rows, with its weight."""
+    objective = job.objective(Stage(rows, rows[:0], [(rows, rows[:1])], pooled=False))
+    whole = [{k: v for k, v in trial.params.items() if k != SAMPLE} for trial, _ in choice.members]
+    learn_scales(objective, whole)
+    weights = (weight for _, weight in choice.members)
+    return [(refit(objective, params), w) for params, w in zip(whole, weights, strict=True)]
 
 
 def assess(job: Job, winners: list[Trained]) -> Assessment:
     """Score the predictions of all the winners together, each on its own test rows."""
-    predictions = _pooled([_predict_test_rows(job, winner) for winner in winners])
+    together, alone = zip(*(_predict_test_rows(job, winner) for winner in winners), strict=True)
+    predictions = _pooled(together)
     baselines = [_baseline_predictions(job, winner.split) for winner in winners]
+    names = [name for name in baselines[0] if all(name in each for each in baselines)]
     return Assessment(
         predictions,
         job.score(predictions),
+        job.score(_pooled(alone)),
         {metric.label: job.score(predictions, metric) for metric in job.metrics.values()},
-        {name: job.score(_pooled([each[name] for each in baselines])) for name in baselines[0]},
+        {name: job.score(_pooled([each[name] for each in baselines])) for name in names},
     )
 
 
-def _predict_encoded(machine: Machine, features: np.ndarray, rows: Rows) -> Predictions:
-    outputs = machine.expansion(features)
-    is_binary = machine.classes is not None and len(machine.classes) == 2
-    margins = machine.decision_function(outputs) if is_binary else None
-    return Predictions(rows, machine.decide(outputs), margins)
+def _predict_encoded(machine: Machine | Blend, features: np.ndarray, rows: Rows) -> Predictions:
+    return Predictions.decided(machine, machine.expansion(features), rows)
 
 
-def _predict_test_rows(job: Job, winner: Trained) -> Predictions:
-    rows = winner.split[1]
+def _predict_test_rows(job: Job, winner: Trained) -> tuple[Predictions, Predictions]:
+    """Those of the winner, and of its first member alone."""
+    rows, machine = winner.split[1], winner.predictor.machine
     features = winner.predictor.encoding.transform(job.rows(rows)[0])
-    return _predict_encoded(winner.predictor.machine, features, rows)
+    first = blend([replace(members_of(machine)[0], weight=1.0)])
+    return _predict_encoded(machine, features, rows), _predict_encoded(first, features, rows)
 
 
 def _baseline_predictions(job: Job, split: Split) -> dict[str, Predictions]:
@@ -81,22 +96,25 @@ def _baseline_predictions(job: Job, split: Split) -> dict[str, Predictions]:
     frame, target, weights = job.rows(fitted)
     encoder = TableEncoder().fit(frame)
     known, new = encoder.transform(frame), encoder.transform(job.rows(scored)[0])
-    if not job.classification:
-        regressors = {"mean": DummyRegressor(), "ridge": RidgeCV(RIDGE_PENALTIES)}
-        return {
-            name: Predictions(scored, model.fit(known, target, weights).predict(new))
-            for name, model in regressors.items()
-        }
-    majority = DummyClassifier().fit(known, target, weights)
-    ridge = RidgeClassifierCV(RIDGE_PENALTIES).fit(known, target, weights)
-    margins = ridge.decision_function(new) if len(ridge.classes_) == 2 else None
-    return {
-        "majority": Predictions(scored, majority.predict(new), np.zeros(len(scored))),
-        "ridge": Predictions(scored, ridge.predict(new), margins),
-    }
+    models: dict[str, Any] = {"mean": DummyRegressor(), "ridge": RidgeCV(RIDGE_PENALTIES)}
+    boosting, classes = HistGradientBoostingRegressor, 0
+    if job.classification:
+        models = {"majority": DummyClassifier(), "ridge": RidgeClassifierCV(RIDGE_PENALTIES)}
+        boosting, classes = HistGradientBoostingClassifier, len(np.unique(target))
+    if known.size * max(classes - 1, 1) <= MOST_BOOSTED_CELLS:
+        models[BOOSTING] = boosting(early_stopping=False, random_state=0)
+
+    def predict(model: Any) -> Predictions:
+        model.fit(known, target, weights)
+        decide = getattr(model, "decision_function", lambda rows: np.zeros(len(rows)))
+        return Predictions(scored, model.predict(new), decide(new) if classes == 2 else None)
+
+    # OpenMP's threads spin while they wait, which on a busy machine is far slower than one.
+    with threadpool_limits(1, "openmp"):
+        return {name: predict(model) for name, model in models.items()}
 
 
-def _pooled(parts: list[Predictions]) -> Predictions:
+def _pooled(parts: Sequence[Predictions]) -> Predictions:
     margins = [part.margins for part in parts if part.margins is not None]
     return Predictions(
         np.concatenate([part.rows for part in parts]),
@@ -114,7 +132,7 @@ def permutation_importance(job: Job, winner: Trained) -> list[dict[str, Any]]:
     encoding, machine = winner.predictor.encoding, winner.predictor.machine
     random = np.random.default_rng(0)
     shuffles = SHUFFLES_PER_COLUMN * min(len(encoding.names), MAX_COLUMNS)
-    affordable = OPERATIONS / (shuffles * _operations_per_row(machine.expansion))
+    affordable = OPERATIONS / (shuffles * machine.operations)
     rows = random.permutation(winner.split[1])[: int(np.clip(affordable, FEWEST_ROWS, MOST_ROWS))]
     features = encoding.transform(job.rows(rows)[0])
     intact = _predict_encoded(machine, features, rows)
@@ -136,12 +154,6 @@ def permutation_importance(job: Job, winner: Trained) -> list[dict[str, Any]]:
             mean, std = float(losses.mean()), float(losses.std())
             found.append({"column": encoding.names[column], "mean": mean, "std": std})
     return sorted(found, key=lambda entry: -entry["mean"])
-
-
-def _operations_per_row(expansion: Expansion) -> int:
-    vectors = expansion.vectors
-    kernel = 0 if vectors is None else vectors.size + KERNEL_OPERATIONS * vectors.shape[0]
-    return 1 + kernel + expansion.weights.size
 
 
 def _likeliest_columns(features: np.ndarray, owners: np.ndarray, outputs: np.ndarray) -> np.ndarray:

@@ -5,7 +5,8 @@ import io
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from rayscreen.deploy import modelfile
 from rayscreen.deploy.predictor import Predictor
 from rayscreen.runs import folder as files
 from rayscreen.runs.assessment import (
+    BOOSTING,
     Assessment,
     Trained,
     assess,
@@ -22,14 +24,14 @@ from rayscreen.runs.assessment import (
     permutation_importance,
     train,
 )
+from rayscreen.runs.blending import Choice, choose
 from rayscreen.runs.folder import Summary
 from rayscreen.runs.interrupts import interrupts
 from rayscreen.runs.job import Job
-from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.package import build_predictor
+from rayscreen.runs.preparation import describe_kind
 from rayscreen.runs.report.page import write_report
-from rayscreen.search.batch import out_of_fold
-from rayscreen.search.pipeline import unwrap
+from rayscreen.search.pipeline import feature_steps, unwrap
 from rayscreen.search.records import SearchOutcome
 from rayscreen.search.space import Edge
 from rayscreen.system.files import safe_cell
@@ -49,22 +51,24 @@ class Findings:
     """Filled in step by step, so that Ctrl-C keeps whatever is known by then."""
 
     interrupted: bool
-    fitted: Any
+    choice: Choice
+    fitted: list[tuple[Any, float]] = field(default_factory=list)
     assessment: Assessment | None = None
-    out_of_fold: Predictions | None = None
     importance: tuple[dict[str, Any], ...] = ()
 
 
 def conclude(job: Job, outcome: SearchOutcome, nested: list[Trained], folder: Path) -> Summary:
     """`nested` holds the winner of each outer fold. The model file is written first."""
+    interrupted = outcome.stopped_by == "interrupt" or interrupts.received
+    findings = Findings(interrupted, Choice([(outcome.best, 1.0)]))
+    if job.blends and not interrupted:
+        with _until_interrupted(findings):
+            findings.choice = choose(job, job.plan.main, outcome, blend=True)
     started = time.monotonic()
-    fitted = fit(job, outcome.best.params, job.all_rows)
-    findings = Findings(outcome.stopped_by == "interrupt" or interrupts.received, fitted)
-    try:
-        with interrupts.allowed():
-            _investigate(job, outcome, nested, findings, time.monotonic() - started)
-    except KeyboardInterrupt:
-        findings.interrupted = True
+    findings.fitted = fit(job, findings.choice, job.all_rows)
+    findings.interrupted |= interrupts.received
+    with _until_interrupted(findings):
+        _investigate(job, outcome, nested, findings, time.monotonic() - started)
     model = _package(job, outcome, findings)
     modelfile.save(model, folder / files.MODEL)
     files.write_text(folder / files.PREDICTIONS, _predictions_table(job, findings))
@@ -74,38 +78,45 @@ def conclude(job: Job, outcome: SearchOutcome, nested: list[Trained], folder: Pa
     return summary
 
 
+@contextmanager
+def _until_interrupted(findings: Findings) -> Iterator[None]:
+    try:
+        with interrupts.allowed():
+            yield
+    except KeyboardInterrupt:
+        findings.interrupted = interrupts.received = True
+
+
 def _investigate(
     job: Job, outcome: SearchOutcome, nested: list[Trained], found: Findings, fit_seconds: float
 ) -> None:
-    params, main = outcome.best.params, job.plan.main
+    main = job.plan.main
 
     def has_time_for(fits: int) -> bool:
         return not found.interrupted or fits * fit_seconds <= GRACE_SECONDS
 
     tested = nested
     if len(main.test) and has_time_for(1):
-        tested = [train(job, params, (main.tuning, main.test))]
+        tested = [train(job, found.choice, (main.tuning, main.test))]
     if tested:
         found.assessment = assess(job, tested)
     if not has_time_for(2 + len(main.one_round)):
         return
-    (folds,) = out_of_fold(job.objective(main, main.one_round), [params])
-    machine = unwrap(found.fitted)[1].machine_
-    values = [replace(machine, rule="sign", classes=own).decide(each) for own, each in folds]
-    rows = np.concatenate([scored for _, scored in main.one_round])
-    found.out_of_fold = Predictions(rows, np.concatenate(values))
-    probed = tested[-1] if tested else train(job, params, main.folds[-1])
+    if found.choice.out_of_fold is None:
+        found.choice = choose(job, main, outcome, blend=False)
+    probed = tested[-1] if tested else train(job, found.choice, main.folds[-1])
     found.importance = tuple(permutation_importance(job, probed))
 
 
 def _package(job: Job, outcome: SearchOutcome, findings: Findings) -> Predictor:
-    dataset, known = job.dataset, findings.out_of_fold
+    dataset, known = job.dataset, findings.choice.out_of_fold
     residuals = None
     if known is not None and not job.classification:
         residuals = dataset.target[known.rows] - known.values
     metadata = {
         "model": _model_name(job, outcome),
         "best_params": outcome.best.params,
+        "members": _members(findings.choice),
         "metric": job.metric.label,
         "cv_score": job.metric.sign * outcome.best.score,
         "test_score": findings.assessment.score if findings.assessment else None,
@@ -118,6 +129,7 @@ def _package(job: Job, outcome: SearchOutcome, findings: Findings) -> Predictor:
         y=dataset.target,
         target=dataset.target_name,
         residuals=residuals,
+        predictions=None if known is None or job.classification else known.values,
         conventions=dataset.conventions,
         metadata=metadata,
     )
@@ -132,7 +144,7 @@ def _predictions_table(job: Job, findings: Findings) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["row", "part", "actual", "predicted"])
-    for part, predictions in (("test", tested), ("tuning", findings.out_of_fold)):
+    for part, predictions in (("test", tested), ("tuning", findings.choice.out_of_fold)):
         if predictions is not None:
             rows = predictions.rows
             columns = (job.dataset.rows[rows], job.dataset.target[rows], predictions.values)
@@ -143,8 +155,9 @@ def _predictions_table(job: Job, findings: Findings) -> str:
 
 def _summarise(job: Job, outcome: SearchOutcome, findings: Findings, model: Predictor) -> Summary:
     dataset, assessment = job.dataset, findings.assessment
+    is_blend = len(findings.fitted) > 1
     advice = _advise(job, outcome, model, assessment)
-    if not unwrap(findings.fitted)[1].converged_:
+    if not all(unwrap(fitted)[1].converged_ for fitted, _ in findings.fitted):
         advice.append("The fit on all rows stopped short of its tolerance: try a lower range of C.")
     return Summary(
         best_params=outcome.best.params,
@@ -165,7 +178,33 @@ def _summarise(job: Job, outcome: SearchOutcome, findings: Findings, model: Pred
         baselines=assessment.baselines if assessment else {},
         importance=list(findings.importance),
         advice=advice,
+        members=_members(findings.choice),
+        single_test_score=assessment.single_score if assessment and is_blend else None,
+        scales=_scales(job, findings.fitted),
     )
+
+
+def _members(choice: Choice) -> list[dict[str, Any]]:
+    return [
+        {
+            "trial": trial.number,
+            "weight": weight,
+            "kind": describe_kind(trial.params),
+            "params": trial.params,
+        }
+        for trial, weight in choice.members
+    ]
+
+
+def _scales(job: Job, fitted: list[tuple[Any, float]]) -> list[dict[str, Any]]:
+    """Each column's share of the learnt scales, over the members that have any."""
+    own = ((getattr(feature_steps(model)[0], "shares_", None), weight) for model, weight in fitted)
+    if not (learnt := [(shares, weight) for shares, weight in own if shares is not None]):
+        return []
+    shares, weights = zip(*learnt, strict=True)
+    columns = zip(job.dataset.features.columns, np.average(shares, 0, weights), strict=True)
+    ranked = sorted(columns, key=lambda pair: -pair[1])
+    return [{"column": name, "share": float(share)} for name, share in ranked]
 
 
 def _advise(
@@ -177,7 +216,8 @@ def _advise(
         advice.append(_about_a_constant(job))
     elif assessment is not None:
         advice += _about_baselines(job, assessment)
-    edges = job.space.edges(outcome.best.params)
+    is_steered = outcome.sampler != "grid" and job.space.widens
+    edges = [] if is_steered else job.space.edges(outcome.best.params)
     advice += [_about_an_edge(edge, job.dimension) for edge in edges]
     if assessment is not None and not job.plan.outer:
         advice += _about_a_small_test(job, assessment.predictions.rows)
@@ -208,15 +248,20 @@ def _about_baselines(job: Job, assessment: Assessment) -> Iterator[str]:
         for name, baseline in assessment.baselines.items()
         if score is not None and baseline is not None and sign * score <= sign * baseline
     ]
-    if unbeaten and unbeaten[0] != "ridge":
+    if unbeaten and unbeaten[0] not in ("ridge", BOOSTING):
         yield (
             f"On the test rows the winner is no better than always predicting the {unbeaten[0]}. "
             "Do not rely on it: look for better features or more rows."
         )
-    elif unbeaten:
+    elif "ridge" in unbeaten:
         yield (
             "On the test rows a plain ridge model is at least as good as the winner. "
             "Try more trials or --space thorough, or use a linear model."
+        )
+    elif unbeaten:
+        yield (
+            "On the test rows scikit-learn's gradient boosting is at least as good as the winner. "
+            "Try more trials, or use a model of trees."
         )
 
 

@@ -17,11 +17,11 @@ from typing import Any, TypeVar, get_origin, get_type_hints
 from rayscreen.deploy.cells import listing
 from rayscreen.deploy.modelfile import FILE_NAME, TARGET_FOLDER
 from rayscreen.errors import RayscreenError
-from rayscreen.runs.options import TuneOptions, resumed_options
+from rayscreen.runs.options import PLAIN_SPACE, TuneOptions, resumed_options
 from rayscreen.search import log
 from rayscreen.system.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 RUN = "run.json"
 TRIALS = "trials.csv"
 SUMMARY = "summary.json"
@@ -84,6 +84,10 @@ class Summary:
     baselines: dict[str, float | None] = field(default_factory=dict)  # on the same test rows
     importance: list[dict[str, Any]] = field(default_factory=list)  # column, mean, std
     advice: list[str] = field(default_factory=list)
+    # The saved model's parts, the best trial first: trial, weight, kind (in words), params
+    members: list[dict[str, Any]] = field(default_factory=list)
+    single_test_score: float | None = None  # of the best trial alone, beside a blend
+    scales: list[dict[str, Any]] = field(default_factory=list)  # column, share; largest first
 
 
 Record = TypeVar("Record")
@@ -132,12 +136,12 @@ def _read_record(path: Path, kind: type[Record]) -> Record:
     try:
         content = dict(json.loads(path.read_text(encoding="utf-8")))
         version = content.pop("format", None)
-        if version == FORMAT:
+        if version in range(1, FORMAT + 1):
             return _typed_record(kind, content)
     except (ValueError, TypeError) as error:
         raise RayscreenError(f"{path} is damaged: {error}") from error
     raise RayscreenError(
-        f"{path} has format {version}, and this version of rayscreen reads format {FORMAT}"
+        f"{path} has format {version}, and this version of rayscreen reads up to {FORMAT}"
     )
 
 
@@ -153,6 +157,8 @@ def settle_options(given: Mapping[str, Any]) -> TuneOptions:
     if not folders:
         raise RayscreenError(f"{out} holds no run to resume: leave out --resume to start one")
     written = read_info(folders[0]).options
+    if "single" not in written:  # Format 1, whose default was the plain space.
+        written = {**written, "space": written.get("space") or PLAIN_SPACE}
     try:
         saved = _typed_record(TuneOptions, written).saved()
     except (TypeError, ValueError) as error:

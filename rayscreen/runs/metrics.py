@@ -5,11 +5,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn import metrics
 
+from rayscreen.deploy.machine import Decider
 from rayscreen.errors import RayscreenError
 
 
@@ -18,6 +20,12 @@ class Predictions:
     rows: NDArray[np.intp]
     values: NDArray
     margins: NDArray[np.float64] | None = None  # with two classes: larger favours the second
+
+    @classmethod
+    def decided(cls, decider: Decider, outputs: NDArray, rows: NDArray[np.intp]) -> Self:
+        is_binary = decider.classes is not None and len(decider.classes) == 2
+        margins = decider.decision_function(outputs) if is_binary else None
+        return cls(rows, decider.decide(outputs), margins)
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,15 @@ from typing import Any, Self
 from rayscreen.errors import RayscreenError
 
 LEAVE_ONE_OUT = "loo"
+PLAIN_SPACE = "plain"  # each family's own space
+DEFAULT_FOLDS = 5
 DEFAULT_TEST_SIZE = 0.2
 MAX_FOLDS = 1000
 
 # These belong to one command and its machine. A resumed run does not inherit them.
 _NOT_SAVED = ("out", "resume", "engine", "address", "workers", "time_budget")
 # A resumed run inherits these but may change them: what matters is what they name or add.
-_MAY_CHANGE = ("data", "space", "sampler", "trials", "trial_time_limit", "reading")
+_MAY_CHANGE = ("data", "space", "sampler", "trials", "trial_time_limit", "reading", "single")
 # Columns are compared after their spellings are resolved.
 _COLUMNS = ("target", "features", "drop", "group", "time", "weight")
 
@@ -38,11 +40,12 @@ class TuneOptions:
     trials: int | None = None
     seed: int = 0
     race: bool = False
+    single: bool = False
     time_budget: float | None = None
     trial_time_limit: float | None = None
 
     metric: str | None = None
-    cv: int | str = 5
+    cv: int | str | None = None
     repeats: int = 1
     test_size: float | None = None
     nested: int | None = None
@@ -69,11 +72,16 @@ class TuneOptions:
             (self.time and self.repeats > 1, "--repeats cannot reshuffle the folds of --time"),
             (leaves_one_out and self.repeats > 1, "--repeats cannot reshuffle --cv loo"),
             (
-                not leaves_one_out and int(self.cv) * self.repeats > MAX_FOLDS,
+                not leaves_one_out and self.folds * self.repeats > MAX_FOLDS,
                 f"--cv times --repeats is over the limit of {MAX_FOLDS:,} folds",
             ),
             (self.nested and self.test_size, "--nested replaces --test-size: give one of them"),
         ]
+
+    @property
+    def folds(self) -> int:
+        """Unless one row is left out at a time."""
+        return int(self.cv or DEFAULT_FOLDS)
 
     @property
     def held_out_share(self) -> float:
@@ -87,7 +95,9 @@ class TuneOptions:
     def with_absolute_paths(self) -> Self:
         """So that a resume finds the files from any working directory."""
         data, space = (
-            str(Path(name).absolute()) if name and Path(name).exists() else name
+            str(Path(name).absolute())
+            if name and Path(name).exists() and not Path(name).is_dir()
+            else name
             for name in (self.data, self.space)
         )
         return replace(self, data=data, space=space)

@@ -20,6 +20,7 @@ ROWS, GROUPS, COPIES = "rows", "groups", "distinct rows"
 DEFAULT_GAP_SHARE = 0.01
 # A score such as R² is undefined or wild on fewer rows than this.
 MIN_ROWS_FOR_A_SCORE = 5
+ENOUGH_SCORED_ROWS = 2400  # to rank candidates and calibrate intervals
 MAX_FOLDS_TIMES_ROWS = 100_000_000  # each fold holds a number for every row
 
 
@@ -172,15 +173,18 @@ def _period_starts(steps: Rows, shares: list[float]) -> Rows:
     return distinct[1 + slack + offsets]
 
 
-def make_plan(dataset: Dataset, options: TuneOptions, classification: bool) -> Validation:
+def make_plan(
+    dataset: Dataset, options: TuneOptions, classification: bool, may_skip: bool = False
+) -> Validation:
+    """With `may_skip`, a large table is scored on only some of its default folds."""
     splitter = _splitter(dataset, options, classification)
     rows = np.arange(dataset.rows_used)
     share = options.held_out_share
     split = splitter.hold_out(rows, share) if share else (rows, rows[:0])
     _check_size(splitter, options)
-    main = _stage(splitter, split, dataset.target, options)
+    main = _stage(splitter, split, dataset.target, options, may_skip)
     outer_splits = splitter.folds(rows, options.nested) if options.nested else []
-    outer = [_stage(splitter, split, dataset.target, options) for split in outer_splits]
+    outer = [_stage(splitter, split, dataset.target, options, may_skip) for split in outer_splits]
     return Validation(main, outer, _describe(main, splitter, options))
 
 
@@ -203,11 +207,16 @@ def _ranks(values: np.ndarray) -> Rows:
     return np.unique(values, return_inverse=True)[1]
 
 
-def _stage(splitter: Splitter, split: Split, target: np.ndarray, options: TuneOptions) -> Stage:
+def _stage(
+    splitter: Splitter, split: Split, target: np.ndarray, options: TuneOptions, may_skip: bool
+) -> Stage:
     tuning, test = split
     if options.cv == LEAVE_ONE_OUT:
         return Stage(tuning, test, splitter.leave_one_out(tuning), pooled=True)
-    folds = splitter.folds(tuning, int(options.cv), options.repeats)
+    folds = splitter.folds(tuning, options.folds, options.repeats)
+    if may_skip and options.cv is None and options.repeats == 1:
+        while sum(len(scored) for _, scored in folds[1:]) >= ENOUGH_SCORED_ROWS:
+            del folds[0]  # Of forward folds, the last are the most like the test.
     pooled = any(_too_thin(target[scored], splitter) for _, scored in folds)
     return Stage(tuning, test, folds, pooled, options.repeats)
 
@@ -222,7 +231,7 @@ def _check_size(splitter: Splitter, options: TuneOptions) -> None:
     if options.cv == LEAVE_ONE_OUT:
         each = len(np.unique(splitter.units))
     else:
-        each = int(options.cv) * options.repeats
+        each = options.folds * options.repeats
     folds, rows = each * (1 + (options.nested or 0)), len(splitter.units)
     if folds * rows > MAX_FOLDS_TIMES_ROWS:
         raise RayscreenError(
@@ -235,6 +244,8 @@ def _describe(main: Stage, splitter: Splitter, options: TuneOptions) -> str:
     forward = splitter.steps is not None
     kind = "forward " if forward else "" if splitter.classes is None else "stratified "
     folds = f"{len(main.one_round):,} {kind}folds"
+    if options.cv is None and len(main.folds) < options.folds:
+        folds = f"{len(main.folds)} of {options.folds} {kind}folds, which score enough rows"
     if options.repeats > 1:
         folds += f", repeated {options.repeats} times"
     if main.pooled:

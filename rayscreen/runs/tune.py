@@ -1,5 +1,6 @@
 """From the command's options to a finished run folder."""
 
+import math
 import shlex
 import signal
 from collections.abc import Callable
@@ -13,18 +14,22 @@ from rayscreen import __version__
 from rayscreen.errors import RayscreenError
 from rayscreen.runs import folder as files
 from rayscreen.runs.assessment import Trained, train
+from rayscreen.runs.blending import Choice, choose
 from rayscreen.runs.conclusion import conclude
 from rayscreen.runs.folder import RunInfo, Summary
 from rayscreen.runs.interrupts import interrupts
 from rayscreen.runs.job import Job, make_jobs
 from rayscreen.runs.metrics import ScoringMetric
 from rayscreen.runs.options import TuneOptions
+from rayscreen.runs.preparation import learn_scales
 from rayscreen.runs.splits import Stage
 from rayscreen.search.engines.ray_tune.session import ray_session
 from rayscreen.search.identity import digest_of
 from rayscreen.search.records import Progress, SearchOutcome, SearchSettings
 from rayscreen.search.run import check_search, run_search
 from rayscreen.search.samplers import make_sampler
+
+MOST_FOLDS_AHEAD = 10
 
 
 class Observer(Protocol):
@@ -54,7 +59,10 @@ class _Run:
         """The main search, then those of the outer folds."""
         outer = (self.folder / files.NESTED / str(n + 1) for n in range(len(self.job.plan.outer)))
         stages = zip(self.job.stages, (self.folder, *outer), strict=True)
-        return [(stage, replace(self.settings, folder=folder)) for stage, folder in stages]
+        return [
+            (stage, replace(self.settings, folder=folder, n_trials=self.job.trials))
+            for stage, folder in stages
+        ]
 
 
 def tune(options: TuneOptions, observer: Observer) -> bool:
@@ -84,7 +92,7 @@ def tune(options: TuneOptions, observer: Observer) -> bool:
 def _describe(job: Job, options: TuneOptions) -> RunInfo:
     dataset = job.dataset
     roles = (dataset.target, dataset.groups, dataset.times, dataset.weights)
-    sampler = make_sampler(options.sampler, job.space, n_trials=options.trials, seed=options.seed)
+    sampler = make_sampler(options.sampler, job.space, n_trials=job.trials, seed=options.seed)
     return RunInfo(
         data="diabetes" if options.data is None else Path(options.data).name,
         target=dataset.target_name,
@@ -112,7 +120,6 @@ def _checked_runs(
     searches = sum(len(job.stages) for job in jobs)
     settings = SearchSettings(
         sampler=options.sampler,
-        n_trials=options.trials,
         seed=options.seed,
         engine=options.engine,
         workers=options.workers,
@@ -151,7 +158,8 @@ def _run_all(runs: list[_Run], options: TuneOptions, observer: Observer) -> list
 
 
 def _introduce(run: _Run, observer: Observer) -> None:
-    info = run.info
+    info, space = run.info, run.job.space
+    kinds = f"{len(space.branches)} kinds of " if len(space.branches) > len(space.models) else ""
     for note in info.notes:
         observer.say(note)
     for warning in info.warnings:
@@ -160,7 +168,7 @@ def _introduce(run: _Run, observer: Observer) -> None:
         f"Predicting {info.target!r} from {len(info.features):,} columns. {info.validation}"
     )
     observer.say(
-        f"Searching {' and '.join(run.job.space.models)} with the {info.sampler} sampler, "
+        f"Searching {kinds}{' and '.join(space.models)} with the {info.sampler} sampler, "
         f"into {run.folder}"
     )
 
@@ -193,14 +201,21 @@ def _outer_winners(run: _Run, observer: Observer) -> tuple[list[Trained], bool]:
         if outcome.stopped_by == "interrupt":
             raise KeyboardInterrupt
         cut_short |= outcome.stopped_by == "time_budget"
-        winners.append(train(run.job, outcome.best.params, (stage.tuning, stage.test)))
+        choice = Choice([(outcome.best, 1.0)])
+        if run.job.blends:
+            choice = choose(run.job, stage, outcome, blend=True)
+        winners.append(train(run.job, choice, (stage.tuning, stage.test)))
     return winners, cut_short
 
 
 def _search(
     run: _Run, stage: Stage, settings: SearchSettings, title: str, observer: Observer
 ) -> SearchOutcome:
-    job = run.job
+    job, objective = run.job, run.job.objective(stage)
+    # Only when every kind is sure to run. Beyond a few folds, a cluster's workers are quicker.
+    runs_all = settings.time_budget is None and (job.trials or math.inf) >= len(job.space.branches)
+    if runs_all and len(stage.folds) <= MOST_FOLDS_AHEAD:
+        learn_scales(objective, job.space.probes())
     with observer.searching(title, job.metric) as on_progress:
 
         def watch(progress: Progress) -> None:
@@ -208,7 +223,6 @@ def _search(
                 interrupts.deferred = True  # There is a model to lose from the moment this ends.
             on_progress(progress)
 
-        objective = job.objective(stage)
         return run_search(objective, job.space, settings, watch, observer.say, (signal.SIGINT,))
 
 

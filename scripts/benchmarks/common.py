@@ -22,9 +22,14 @@ AGREEMENT = 0.005
 say = partial(print, file=sys.stderr, flush=True)
 
 
+def find(folder: Path, name: str) -> Path:
+    """NAME.csv, in the folder or below it."""
+    return next(folder.rglob(f"{name}.csv"), folder / f"{name}.csv")
+
+
 def load(folder: Path, name: str, rows: int | None = None) -> tuple[Array, Array]:
     """The features and the column `target` of NAME.csv, or of a seeded sample of its rows."""
-    frame = pd.read_csv(folder / f"{name}.csv")
+    frame = pd.read_csv(find(folder, name))
     if rows is not None and rows < len(frame):
         frame = frame.sample(rows, random_state=0)
     return frame.drop(columns="target").to_numpy(float), frame["target"].to_numpy(float)

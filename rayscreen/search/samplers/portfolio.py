@@ -112,8 +112,7 @@ class Portfolio(Sampler):
     @staticmethod
     def suits(space: Space, kind: type[Sampler]) -> bool:
         """A grid is meant whole, and so is a random search unless its space asks to be steered."""
-        dimensions = (each for branch in space.branches for each in branch.dimensions.values())
-        steered = SAMPLE in space.names or any(map(_widens, dimensions))
+        steered = SAMPLE in space.names or space.widens
         return kind.name != "grid" and (steered or (kind.adaptive and len(space.branches) > 1))
 
     def propose(self) -> Params | None:

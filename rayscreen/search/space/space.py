@@ -116,6 +116,11 @@ class Space:
         return self.named and not PREPARATION.keys().isdisjoint(self.names)
 
     @property
+    def widens(self) -> bool:
+        """Whether a search may go past the end of some range."""
+        return any(isinstance(each, Range) and each.widen for _, each in self._dimensions())
+
+    @property
     def is_grid(self) -> bool:
         """Whether every parameter is a list of values."""
         return all(type(dimension) is Choices for _, dimension in self._dimensions())
