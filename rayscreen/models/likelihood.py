@@ -49,7 +49,10 @@ def likelihood(
     lapack.invert(inverse)
     _mirror(inverse)
     solved = inverse @ targets.astype(np.float32)
-    misfit, outputs = float(np.vdot(solved, targets)) / amplitude, targets.shape[1]
+    misfit, outputs = (
+        float(np.sum(solved * targets, dtype=np.float64)) / amplitude,
+        targets.shape[1],
+    )
     loss = (outputs * log_determinant + targets.size * math.log(amplitude) + misfit) / 2
     # Twice the loss's gradient by the entries of K.
     by_entries = inverse

@@ -107,16 +107,16 @@ def _sample(X: Array, targets: Array, weights: Array) -> tuple[Array, Array, Arr
 
     Copies of a row would pass for proof that the target has no noise.
     """
-    rows = np.ascontiguousarray(np.hstack([X, targets]))
-    keys = rows.view(f"V{rows.strides[0]}").ravel()
-    _, first, place = np.unique(keys, return_index=True, return_inverse=True)
+    rows = np.hstack([X, targets])
+    _, first, place = np.unique(rows, axis=0, return_index=True, return_inverse=True)
     most = min(_MOST_ROWS, max(_MOST_CELLS // X.shape[1], _BLOCK_ROWS))
     chosen = np.random.default_rng(0).permutation(len(first))[:most]
     weights, targets = np.bincount(place, weights)[chosen], targets[first[chosen]]
     targets = targets - np.average(targets, axis=0, weights=weights)
     targets /= np.abs(targets).max() or 1.0
     targets /= math.sqrt(np.average(targets**2, axis=0, weights=weights).mean()) or 1.0
-    return X[first[chosen]], targets, weights / weights.mean()
+    # Rounded as the likelihood takes them, so that the target's units leave no trace.
+    return X[first[chosen]], targets.astype(np.float32), weights / weights.mean()
 
 
 class _Pieces:

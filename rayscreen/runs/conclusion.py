@@ -36,6 +36,7 @@ from rayscreen.search.records import SearchOutcome
 from rayscreen.search.space import Edge
 from rayscreen.system.files import safe_cell
 
+COVERAGE = 0.9  # of the intervals in predictions.csv
 GRACE_SECONDS = 2.0  # of optional work after Ctrl-C
 
 # When to advise
@@ -71,7 +72,7 @@ def conclude(job: Job, outcome: SearchOutcome, nested: list[Trained], folder: Pa
         _investigate(job, outcome, nested, findings, time.monotonic() - started)
     model = _package(job, outcome, findings)
     modelfile.save(model, folder / files.MODEL)
-    files.write_text(folder / files.PREDICTIONS, _predictions_table(job, findings))
+    files.write_text(folder / files.PREDICTIONS, _predictions_table(job, findings, model))
     summary = _summarise(job, outcome, findings, model)
     files.write_record(folder / files.SUMMARY, summary)
     write_report(folder)
@@ -139,15 +140,18 @@ def _model_name(job: Job, outcome: SearchOutcome) -> str:
     return outcome.best.params.get("model", job.space.models[0])
 
 
-def _predictions_table(job: Job, findings: Findings) -> str:
+def _predictions_table(job: Job, findings: Findings, model: Predictor) -> str:
+    dataset = job.dataset
     tested = findings.assessment.predictions if findings.assessment else None
+    bounds = ["lower", "upper"] if model.max_coverage >= COVERAGE else []
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["row", "part", "actual", "predicted"])
+    writer.writerow(["row", "part", "actual", "predicted", *bounds])
     for part, predictions in (("test", tested), ("tuning", findings.choice.out_of_fold)):
         if predictions is not None:
             rows = predictions.rows
-            columns = (job.dataset.rows[rows], job.dataset.target[rows], predictions.values)
+            columns = [dataset.rows[rows], dataset.target[rows], predictions.values]
+            columns += model.bounds(predictions.values, COVERAGE) if bounds else ()
             for row, *values in sorted(zip(*(c.tolist() for c in columns), strict=True)):
                 writer.writerow([row, part, *map(safe_cell, values)])
     return text.getvalue()

@@ -158,9 +158,9 @@ def _make_job(table: Table, roles: Roles, options: TuneOptions) -> Job:
     space, channels, trials = written, None, options.trials
     if written.prepares:
         is_grid = options.sampler == "grid" or (options.sampler == "auto" and written.is_grid)
-        channels = find_channels(encoder, dataset.features)
+        channels = find_channels(encoder, dataset.features.iloc[plan.main.tuning])
         rows = None if is_grid else len(plan.main.folds[0][0])
-        space = fit_space(written, dataset.target, channels is not None, rows)
+        space = fit_space(written, dataset.target, plan.main.tuning, channels is not None, rows)
         if trials is None and not is_grid:
             trials = BASE_TRIALS + TRIALS_FOR_A_KIND * len(space.branches)
     notes = [table.description, *table.notes, *dataset.notes]

@@ -107,9 +107,10 @@ def resumed_options(saved: Mapping[str, Any], given: Mapping[str, Any]) -> TuneO
     """The saved options, updated by those given again. Refuses a change that alters the scores."""
     for name, value in given.items():
         is_fixed = name not in (*_NOT_SAVED, *_MAY_CHANGE, *_COLUMNS)
-        if is_fixed and saved[name] not in (value, None, []):
+        was = saved[name] or DEFAULT_FOLDS if name == "cv" else saved.get(name)
+        if is_fixed and was not in (value, None, []):
             raise RayscreenError(
-                f"cannot resume: --{name.replace('_', '-')} was {_typed(saved[name])} "
+                f"cannot resume: --{name.replace('_', '-')} was {_typed(was)} "
                 f"and is now {_typed(value)}"
             )
     reading = {**saved["reading"], **given.get("reading", {})}

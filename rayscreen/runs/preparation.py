@@ -198,8 +198,13 @@ def find_channels(encoder: TableEncoder, table: Any) -> tuple[str, str] | None:
     return first, last
 
 
-def fit_space(space: Space, target: np.ndarray, has_spectra: bool, rows: int | None) -> Space:
-    """Without the kinds that do not suit a table, and without a sample unless `rows` need one."""
+def fit_space(
+    space: Space, target: np.ndarray, tuning: np.ndarray, has_spectra: bool, rows: int | None
+) -> Space:
+    """Without the kinds that do not suit a table, and without a sample unless `rows` need one.
+
+    Only the `tuning` rows say whether the target is skewed, but all must be able to take its root.
+    """
     kinds = [(branch, _departures(branch.grid.at(0))) for branch in space.branches]
     for branch, kind in kinds:
         if kind.keys() - {"target"} and not needs_scaling(
@@ -215,7 +220,7 @@ def fit_space(space: Space, target: np.ndarray, has_spectra: bool, rows: int | N
             )
     if any("target" in kind for _, kind in kinds):
         suits = {None: True, "sqrt": target.min() >= 0, "log": target.min() > 0}
-        if any("target" not in kind for _, kind in kinds) and not _is_skewed_amount(target):
+        if any("target" not in kind for _, kind in kinds) and not _is_skewed_amount(target[tuning]):
             suits |= {"sqrt": False, "log": False}
         kinds = [(branch, kind) for branch, kind in kinds if suits[kind.get("target")]]
         if not kinds:

@@ -144,6 +144,8 @@ def _run_all(runs: list[_Run], options: TuneOptions, observer: Observer) -> list
     _introduce(runs[0], observer)
     on_ray = options.engine == "ray"
     session = ray_session(options.address, options.workers, observer.say) if on_ray else None
+    if on_ray:
+        _learn_ahead(runs[0], runs[0].job.plan.main)  # while its head starts
     stops: list[str] = []
     with session or nullcontext():
         for run in runs:
@@ -212,10 +214,7 @@ def _search(
     run: _Run, stage: Stage, settings: SearchSettings, title: str, observer: Observer
 ) -> SearchOutcome:
     job, objective = run.job, run.job.objective(stage)
-    # Only when every kind is sure to run. Beyond a few folds, a cluster's workers are quicker.
-    runs_all = settings.time_budget is None and (job.trials or math.inf) >= len(job.space.branches)
-    if runs_all and len(stage.folds) <= MOST_FOLDS_AHEAD:
-        learn_scales(objective, job.space.probes())
+    _learn_ahead(run, stage)
     with observer.searching(title, job.metric) as on_progress:
 
         def watch(progress: Progress) -> None:
@@ -224,6 +223,16 @@ def _search(
             on_progress(progress)
 
         return run_search(objective, job.space, settings, watch, observer.say, (signal.SIGINT,))
+
+
+def _learn_ahead(run: _Run, stage: Stage) -> None:
+    """Only if every kind is sure to run. Beyond a few folds, a cluster's workers are quicker."""
+    job = run.job
+    runs_all = run.settings.time_budget is None and (job.trials or math.inf) >= len(
+        job.space.branches
+    )
+    if runs_all and len(stage.folds) <= MOST_FOLDS_AHEAD:
+        learn_scales(job.objective(stage), job.space.probes())
 
 
 def _how_to_resume(root: Path, options: TuneOptions) -> str:

@@ -110,7 +110,7 @@ def _table(folder: Path, name: str, rows: int | None = None, seed: int = 0) -> p
 
 
 def _tune(table: pd.DataFrame, seed: int, *options: str) -> tuple[dict[str, Any], Any, Any]:
-    """The run's summary with its whole time, the positions of the test rows, and all predictions."""
+    """The run's summary with its whole time, the positions of the test rows, and predictions."""
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
         data, out = Path(scratch, "data.csv"), Path(scratch, "run")
         table.to_csv(data, index=False)

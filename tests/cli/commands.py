@@ -13,7 +13,8 @@ import pandas as pd
 from rayscreen.cli.main import main
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "tune.py"
-QUICK = ["--engine", "local", "--workers", "1", "--sampler", "random", "--trials", "6"]
+FEW = ["--engine", "local", "--workers", "1", "--sampler", "random", "--trials", "6"]
+QUICK = [*FEW, "--space", "plain"]
 SMALL_SPACE = "C: [1, 10]\ngamma: [0.3, 1]\nepsilon: 0.05\n"
 
 

@@ -209,7 +209,7 @@ def test_a_run_folder_of_format_1_can_be_resumed():
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(json.dumps({"format": 2}), "format 2"), ('{"format": 1', "damaged"), ("[3]", "damaged")],
+    [(json.dumps({"format": 3}), "format 3"), ('{"format": 1', "damaged"), ("[3]", "damaged")],
 )
 def test_a_newer_or_damaged_run_folder_is_refused(capsys, content, cause):
     shutil.copytree(FORMAT_1, "run")

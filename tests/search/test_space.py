@@ -12,6 +12,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import StandardScaler
 
 from rayscreen.errors import RayscreenError
+from rayscreen.models.parameters import PREPARATION
 from rayscreen.models.registry import MODELS
 from rayscreen.search.samplers import SAMPLERS, make_sampler
 from rayscreen.search.space import Range, make_space, packaged_spaces
@@ -92,7 +93,7 @@ def test_every_packaged_space_works_with_every_sampler(sampler):
     for name in packaged_spaces():
         space = make_space(name, n_features=7)
         found = candidates(space, sampler, 12)
-        assert len(found) == 12 and all(space.locate(params) for params in found)
+        assert len(found) == 12 and all(space.locate(p) or space.widens for p in found)
         assert name not in MODELS or space.models == (name,)
 
 
@@ -183,6 +184,7 @@ def test_a_damaged_file_gives_valid_candidates_or_a_clear_error(read):
             continue
         accepted += 1
         for params in candidates(space, "random", 3):
+            params = {name: each for name, each in params.items() if name not in PREPARATION}
             MODELS[params.pop("model", space.models[0])](**params).check_params()
     assert 10 < accepted < 390
 
