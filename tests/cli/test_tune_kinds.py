@@ -122,7 +122,8 @@ def test_a_large_table_starts_on_a_sample_and_resumes_on_all_rows():
 
 def test_dates_without_time_get_a_line_and_trees_that_win_get_another(capsys):
     frame = wave(200).assign(day=pd.date_range("2024-01-01", periods=200))
-    frame["y"] = 10.0 * (frame.a > 0) + (frame.b > 0)
+    frame["y"] = 10.0 * (frame.a.round() % 2)
+    frame["a"] = frame.a.round()
     tune(frame, "--target", "y")
     said = capsys.readouterr().out
     assert "not how well it forecasts. For that, add --time day" in said

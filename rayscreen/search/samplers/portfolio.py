@@ -19,7 +19,7 @@ _SHARE_OF_NEXT = 0.7  # a branch's trials beside those of the one ranked above i
 _EXPECTED_SHARE = 0.5  # of all trials: what the best of several branches should plan for
 _EDGE = 0.12  # of a range
 _TRIALS_BEFORE_WIDENING = 4  # fewer would follow a lucky draw
-_WIDER, _WIDEST = 4.0, 64.0  # a range's end moves by the first factor, and in all by the second
+_WIDER, _WIDEST = 3.0, 50.0  # a range's end moves by the first factor, and in all by the second
 # After a sample: the branches that go on, their trials together, and the factors around their best
 # values within which they search. More rows bear a larger C and gamma.
 _PROMOTED, _PROMOTED_TRIALS, _BELOW, _ABOVE = 3, 6, 1.0, 3.0
@@ -85,9 +85,9 @@ class _Arm:
             return
         value, margin = self.best[0][name], (first.high / first.low) ** _EDGE
         if value <= now.low * margin and now.low > first.low / _WIDEST:
-            wider, beyond = replace(now, low=now.low / _WIDER), now.low / _WIDER**0.5
+            wider = replace(now, low=(beyond := now.low / _WIDER))
         elif value >= now.high / margin and now.high < first.high * _WIDEST:
-            wider, beyond = replace(now, high=now.high * _WIDER), now.high * _WIDER**0.5
+            wider = replace(now, high=(beyond := now.high * _WIDER))
         else:
             return
         self.branch, self._sampler = Branch({**self.branch.dimensions, name: wider}), None
