@@ -20,8 +20,8 @@
   scales: learnt
   # Beside plain, the other two are tried only on a positive, skewed target.
   target: &target [plain, sqrt, log]
-  C: {low: 0.7, high: 20, log: true, widen: true}
-  gamma: &laplacian {low: 0.2, high: 3, log: true, widen: true}
+  C: {low: 1.5, high: 30, log: true, widen: true}
+  gamma: &laplacian {low: 0.3, high: 5, log: true, widen: true}
   epsilon: &narrow {low: 0.01, high: 0.2, log: true}
   sample: *sample
 
@@ -30,8 +30,8 @@
   kernel: matern12
   scales: rotated
   target: *target
-  C: {low: 1.5, high: 40, log: true, widen: true}
-  gamma: &matern12 {low: 0.02, high: 1, log: true, widen: true}
+  C: {low: 2, high: 60, log: true, widen: true}
+  gamma: &matern12 {low: 0.03, high: 1.5, log: true, widen: true}
   epsilon: *narrow
   sample: *sample
 - model: [svr, svc]

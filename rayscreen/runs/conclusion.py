@@ -262,7 +262,7 @@ def _about_baselines(job: Job, assessment: Assessment) -> Iterator[str]:
             "On the test rows a plain ridge model is at least as good as the winner. "
             "Try more trials or --space thorough, or use a linear model."
         )
-    elif unbeaten:
+    if BOOSTING in unbeaten:
         yield (
             "On the test rows scikit-learn's gradient boosting is at least as good as the winner. "
             "Try more trials, or use a model of trees."

@@ -17,7 +17,7 @@ from rayscreen.search.space import Branch, Choices, Dimension, Range, Space
 _FIRST_TRIALS = 2  # of every branch
 _SHARE_OF_NEXT = 0.7  # a branch's trials beside those of the one ranked above it
 _EXPECTED_SHARE = 0.5  # of all trials: what the best of several branches should plan for
-_EDGE = 0.12  # of a range
+_EDGE = 0.2  # of a range
 _TRIALS_BEFORE_WIDENING = 4  # fewer would follow a lucky draw
 _WIDER, _WIDEST = 3.0, 50.0  # a range's end moves by the first factor, and in all by the second
 # After a sample: the branches that go on, their trials together, and the factors around their best
