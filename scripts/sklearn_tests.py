@@ -57,7 +57,7 @@ SVM_DIFFERENCES = {
     "C must be finite; SearchCV leaves C=inf to LIBSVM": "svm_with_infinite_C",
 }
 # For each suite: its package, the classes to replace there, and by reason the tests that differ.
-SUITES = {
+SUITES: dict[str, tuple[str, dict[str, type], dict[str, str]]] = {
     "search": (
         "model_selection",
         {"GridSearchCV": rayscreen.SearchCV, "RandomizedSearchCV": rayscreen.SearchCV},

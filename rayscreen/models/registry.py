@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import sklearn.svm
+from scipy.linalg.lapack import dpotrf
 
 from rayscreen.deploy.kernel import dense
 from rayscreen.errors import RayscreenError
@@ -24,7 +25,8 @@ MODELS: dict[str, type[ScreenedEstimator]] = {
 }
 _COUNTERPARTS = {sklearn.svm.SVR: SVR, sklearn.svm.SVC: SVC}
 # A kernel of the user's is judged on this many rows, as all of them would cost more than a search.
-_JUDGED_ROWS = 300
+_JUDGED_ROWS = 200
+_MIRRORED_ROWS = 16  # of those, for symmetry
 _ROUNDING = 1e-7  # of the trace: what float32 entries can take from an eigenvalue
 
 
@@ -76,13 +78,13 @@ def is_convex_on(model: Any, data: TrainingSet) -> bool:
     """What `is_convex` leaves open. A kernel function may raise, if it wants other input."""
     rows = slice(None, None, 1 + (len(data.y) - 1) // _JUDGED_ROWS)
     points = data.X[rows]
-    block = dense(model.kernel(points, points) if callable(model.kernel) else points[:, rows])
+    block = model.kernel(points, points) if callable(model.kernel) else points[:, rows]
+    block = np.array(dense(block), dtype=np.float64)
     slack = _ROUNDING * np.trace(block)
-    try:
-        np.linalg.cholesky(block + slack * np.eye(len(block)))
-    except np.linalg.LinAlgError:
+    if not np.abs(block[:_MIRRORED_ROWS] - block.T[:_MIRRORED_ROWS]).max() <= slack:
         return False
-    return bool(np.abs(block - block.T).max() <= slack)
+    block.flat[:: len(block) + 1] += slack
+    return dpotrf(block.T, lower=True, clean=False, overwrite_a=True)[1] == 0
 
 
 def with_counterparts(estimator: Any, weighted: bool) -> Any:

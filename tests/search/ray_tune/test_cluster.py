@@ -16,9 +16,11 @@ from ray import tune
 from ray.cluster_utils import Cluster
 from ray.util import state
 from scipy.stats import loguniform
+from sklearn.model_selection import GridSearchCV
+from sklearn.svm import NuSVR
 from threadpoolctl import threadpool_info
 
-from rayscreen import RayscreenError
+from rayscreen import RayscreenError, SearchCV
 from rayscreen.search.engines.ray_tune import dispatch, settings
 from rayscreen.search.engines.ray_tune.session import ray_session
 from tests.search.problems import story
@@ -166,6 +168,14 @@ def test_a_killed_worker_loses_nothing_and_makes_no_noise(nodes, tmp_path, capfd
     assert len(counted) == len(outcome.results)
     assert_matches_libsvm(outcome)
     assert "Trial" not in "".join(capfd.readouterr())
+
+
+def test_the_general_route_gives_scikit_learns_scores(nodes):
+    grid = {"kernel": ["rbf", "sigmoid"], "nu": [0.3, 0.6]}
+    ours = SearchCV(NuSVR(), grid, engine="ray").fit(*tools.data())
+    expected = GridSearchCV(NuSVR(), grid).fit(*tools.data()).cv_results_["mean_test_score"]
+    np.testing.assert_allclose(ours.cv_results_["mean_test_score"], expected)
+    assert "local" not in {trial.worker for trial in ours.trials_}
 
 
 def test_a_killed_store_actor_is_replaced(nodes):
