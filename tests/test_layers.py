@@ -10,7 +10,7 @@ import rayscreen
 ROOT = Path(rayscreen.__file__).parent
 LAYERS = [
     *("errors", "system", "compiled", "deploy", "qp", "models"),
-    *("search", "runs", "cli", "__main__"),
+    *("search", "runs", "service", "cli", "__main__"),
 ]
 MODULES = sorted(set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"})
 

@@ -1,4 +1,4 @@
-"""The arguments of the four subcommands, and how typed values are read."""
+"""The arguments of the subcommands, and how typed values are read."""
 
 import argparse
 import io
@@ -30,7 +30,14 @@ def build_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(
         title="commands", dest="command", metavar="COMMAND", required=True
     )
-    for add_command in (_add_tune, _add_predict, _add_export, _add_report):
+    for add_command in (
+        _add_tune,
+        _add_predict,
+        _add_export,
+        _add_report,
+        _add_compare,
+        _add_service,
+    ):
         add_command(subparsers)
     return parser
 
@@ -124,6 +131,8 @@ def _add_running(add: Callable[..., object]) -> None:
     add("--workers", type=_whole(1), metavar="N", help="trials at once (default: one a core)")
     add("--out", type=_text, metavar="DIR", help="the run folder (default: a new one in runs/)")
     add("--resume", action="store_const", const=True, help="go on with --out, or the last run")
+    add("--detach", action="store_true", help="leave it to the service, or to the --address")
+    add("--name", type=_text, help="of a detached search (default: the data file's)")
 
 
 def _add_predict(subparsers: Any) -> None:
@@ -168,6 +177,37 @@ def _add_report(subparsers: Any) -> None:
         description="Rebuild report.html from a run folder, during or after the run.",
     )
     parser.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
+
+
+def _add_compare(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "compare",
+        help="rank finished runs",
+        description="Rank finished runs, and say if their folds or test rows differ.",
+    )
+    parser.add_argument("folders", type=Path, nargs="+", metavar="DIR", help="run folders")
+
+
+def _add_service(subparsers: Any) -> None:
+    def command(name: str, summary: str, anywhere: bool = True) -> Callable[..., object]:
+        parser = subparsers.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        if anywhere:
+            where = "a cluster other than the service: HOST:PORT, auto or its dashboard's URL"
+            parser.add_argument("--address", type=_text, help=where)
+        return parser.add_argument
+
+    add = command("up", "start the service: a private cluster that stays", anywhere=False)
+    add("--workers", type=_whole(1), metavar="N", help="cores to use (default: all)")
+    add = command("status", "list the detached searches")
+    add("--watch", action="store_true", help="keep it up to date until none is left to run")
+    add("--json", action="store_true", help="as a JSON list")
+    add = command("stop", "stop a detached search, keeping its trials")
+    add("name", metavar="NAME", help="as `status` shows it")
+    add = command("fetch", "write a detached search's best model so far to a run folder")
+    add("name", metavar="NAME", help="as `status` shows it")
+    add("--out", type=_text, required=True, metavar="DIR", help="the run folder to write")
+    add = command("down", "end the service, keeping its searches", anywhere=False)
+    add("--force", action="store_true", help="even if a command or a program is using it")
 
 
 def _add_reading(parser: argparse.ArgumentParser, categorical: bool = True) -> None:

@@ -7,7 +7,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 
 from rich.console import Console, Group, RenderableType
@@ -16,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from rayscreen.cli.terminal import printable
+from rayscreen.cli.terminal import printable, show_score, show_time
 from rayscreen.runs import folder as files
 from rayscreen.runs.folder import Summary
 from rayscreen.runs.metrics import ScoringMetric
@@ -108,13 +107,13 @@ def _score_lines(summary: Summary) -> list[tuple[str, str]]:
         ]
     width = max(len(name) for name, *_ in rows)
     lines = [
-        (f"{name:<{width}}  {_show_score(score):<9} {remark}".rstrip(), style)
+        (f"{name:<{width}}  {show_score(score):<9} {remark}".rstrip(), style)
         for name, score, remark, style in rows
     ]
     if summary.test_score is None and summary.rows_tested:
         lines.append((f"The test {metric} is undefined: the test rows are too few or alike.", ""))
     others = [
-        f"{name} {_show_score(score)}"
+        f"{name} {show_score(score)}"
         for name, score in summary.test_scores.items()
         if name != metric and score is not None
     ]
@@ -163,24 +162,16 @@ class LiveProgress:
         table.add_column(self._metric.label, justify="right")
         table.add_column("parameters", overflow="fold")
         for leader in progress.leaders[:LEADERS]:
-            score = _show_score(self._metric.sign * leader.score)
+            score = show_score(self._metric.sign * leader.score)
             params = printable(format_params(leader.params, " "))
             table.add_row(str(leader.number), score, Text(params))
         return table
 
 
 def _status(progress: Progress, metric: ScoringMetric, age: float = 0.0) -> str:
-    parts = [f"{progress.done:,}/{progress.total:,} trials", _clock(progress.elapsed + age)]
+    parts = [f"{progress.done:,}/{progress.total:,} trials", show_time(progress.elapsed + age)]
     if progress.seconds_left is not None and progress.done < progress.total:
-        parts.append(f"{_clock(max(progress.seconds_left - age, 0))} left")
+        parts.append(f"{show_time(max(progress.seconds_left - age, 0))} left")
     if progress.leaders:
-        parts.append(f"best {metric.label} {_show_score(metric.sign * progress.leaders[0].score)}")
+        parts.append(f"best {metric.label} {show_score(metric.sign * progress.leaders[0].score)}")
     return ", ".join(parts)
-
-
-def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds))).removeprefix("0:")
-
-
-def _show_score(score: float) -> str:
-    return f"{score:,.0f}" if 1e4 <= abs(score) < 1e9 else f"{score:.5g}"

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout, suppress
+from datetime import timedelta
 from typing import Any, TextIO
 
 INTERRUPTED = 130  # the shell's exit status for Ctrl-C
@@ -61,3 +62,11 @@ def expendable_output() -> Iterator[None]:
 def printable(text: str) -> str:
     """One line without control characters, so that a column's name cannot drive the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+
+
+def show_time(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")
+
+
+def show_score(score: float) -> str:
+    return f"{score:,.0f}" if 1e4 <= abs(score) < 1e9 else f"{score:.5g}"

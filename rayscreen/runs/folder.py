@@ -150,7 +150,7 @@ def settle_options(given: Mapping[str, Any]) -> TuneOptions:
     out = Path(given["out"]) if "out" in given else None
     if not given.get("resume"):
         if out is not None:
-            _refuse_an_earlier_run(out)
+            refuse_an_earlier_run(out)
         return TuneOptions(**given)
     out = out or _latest_folder(given.get("data"))
     folders = run_folders(out)
@@ -214,7 +214,7 @@ def claimed_folder(options: TuneOptions) -> Iterator[Path]:
         if options.resume:
             yield root
             return
-        _refuse_an_earlier_run(root)
+        refuse_an_earlier_run(root)
         try:
             yield root
         finally:
@@ -227,13 +227,14 @@ def has_trials(root: Path) -> bool:
     return any(path.is_file() and path.stat().st_size for path in logs)
 
 
-def _refuse_an_earlier_run(folder: Path) -> None:
+def refuse_an_earlier_run(
+    folder: Path, remedy: str = "add --resume to go on with it, or choose another --out"
+) -> None:
     if folder.exists() and not folder.is_dir():
         raise RayscreenError(f"--out {folder} is a file, not a folder")
     for path in _our_files(folder):
         raise RayscreenError(
-            f"{folder} holds an earlier run ({path.relative_to(folder)}): "
-            "add --resume to go on with it, or choose another --out"
+            f"{folder} holds an earlier run ({path.relative_to(folder)}): {remedy}"
         )
 
 
@@ -257,7 +258,7 @@ def _new_folder(data: str | None) -> Path:
     first = max(_numbered_folders(data), default=0) + 1
     DEFAULT_PARENT.mkdir(exist_ok=True)
     for number in itertools.count(first):
-        folder = DEFAULT_PARENT / (_stem(data) + (f"-{number}" if number > 1 else ""))
+        folder = DEFAULT_PARENT / (default_name(data) + (f"-{number}" if number > 1 else ""))
         with suppress(FileExistsError):  # Another command was quicker.
             folder.mkdir()
             break
@@ -268,18 +269,19 @@ def _latest_folder(data: str | None) -> Path:
     folders = _numbered_folders(data)
     if not folders:
         raise RayscreenError(
-            f"there is no run {DEFAULT_PARENT / _stem(data)} to resume: give its folder with --out"
+            f"there is no run {DEFAULT_PARENT / default_name(data)} to resume: "
+            "give its folder with --out"
         )
     return folders[max(folders)]
 
 
 def _numbered_folders(data: str | None) -> dict[int, Path]:
-    pattern = re.compile(re.escape(_stem(data)) + r"(?:-([0-9]+))?")
+    pattern = re.compile(re.escape(default_name(data)) + r"(?:-([0-9]+))?")
     matches = ((pattern.fullmatch(path.name), path) for path in DEFAULT_PARENT.glob("*"))
     return {int(match[1] or 1): path for match, path in matches if match}
 
 
-def _stem(data: str | None) -> str:
+def default_name(data: str | None) -> str:
     return "diabetes" if data is None else _slug(Path(data.removesuffix(".gz")).stem)
 
 

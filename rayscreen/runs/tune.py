@@ -65,12 +65,24 @@ class _Run:
         ]
 
 
-def tune(options: TuneOptions, observer: Observer) -> bool:
-    """Tune each target in turn; False if interrupted. All refusals come before Ray starts."""
+def check(options: TuneOptions) -> list[RunInfo]:
+    """Raise whatever `tune` would refuse with this `out`, without writing anything."""
+    assert options.out is not None
+    jobs = make_jobs(options)
+    infos = [_describe(job, options) for job in jobs]
+    _checked_runs(Path(options.out), jobs, infos, options)
+    return infos
+
+
+def tune(options: TuneOptions, observer: Observer, so_far: bool = False) -> bool:
+    """Tune each target in turn; False if interrupted. All refusals come before Ray starts.
+
+    `so_far` ends a resumed run before its first new trial, as Ctrl-C would.
+    """
     jobs = make_jobs(options)
     infos = [_describe(job, options) for job in jobs]
     with files.claimed_folder(options) as root:
-        runs = _checked_runs(root, jobs, infos, options)
+        runs = _checked_runs(root, jobs, infos, options, so_far)
         try:
             for run in runs:
                 run.folder.mkdir(exist_ok=True)
@@ -115,7 +127,7 @@ def _describe(job: Job, options: TuneOptions) -> RunInfo:
 
 
 def _checked_runs(
-    root: Path, jobs: list[Job], infos: list[RunInfo], options: TuneOptions
+    root: Path, jobs: list[Job], infos: list[RunInfo], options: TuneOptions, so_far: bool = False
 ) -> list[_Run]:
     searches = sum(len(job.stages) for job in jobs)
     settings = SearchSettings(
@@ -128,6 +140,7 @@ def _checked_runs(
         trial_time_limit=options.trial_time_limit,
         race=options.race,
         resume=options.resume,
+        so_far=so_far,
     )
     folders = files.target_folders(root, [info.target for info in infos])
     if options.resume:
@@ -231,7 +244,7 @@ def _learn_ahead(run: _Run, stage: Stage) -> None:
     runs_all = run.settings.time_budget is None and (job.trials or math.inf) >= len(
         job.space.branches
     )
-    if runs_all and len(stage.folds) <= MOST_FOLDS_AHEAD:
+    if runs_all and not run.settings.so_far and len(stage.folds) <= MOST_FOLDS_AHEAD:
         learn_scales(job.objective(stage), job.space.probes())
 
 

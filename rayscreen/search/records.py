@@ -61,6 +61,7 @@ class SearchSettings:
     race: bool = False
     folder: str | os.PathLike[str] | None = None
     resume: bool = False
+    so_far: bool = False  # end before any new trial, as if interrupted
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,8 @@ def run_search(
             coordinator = _with_log(
                 TrialLog(settings.folder, objective, space), objective, space, settings
             )
+        if settings.so_far and not coordinator.finished:
+            coordinator.stop("interrupt")
         if on_progress is not None:
             coordinator.listeners.append(on_progress)
         if settings.engine == "local" and not coordinator.finished:
