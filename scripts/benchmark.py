@@ -29,6 +29,7 @@ BENCHMARKS = {
         cluster.ray_against_local,
         cluster.one_against_two_workers,
         cluster.many_candidates,
+        cluster.service,
         families.twin_against_svr,
         families.linear_svr,
         families.svc_search,

@@ -4,10 +4,13 @@ The folder holds abalone.csv: numeric, with a column `target`. "search" is the t
 batch to the last result. "start-up" is the rest: starting Ray, where it says so, and its workers.
 """
 
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +21,10 @@ from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 
-from benchmarks.common import MSE, Row, agreement, grid, load, ranges, say
+from benchmarks.common import MSE, Row, agreement, grid, load, ranges, say, timed
 from rayscreen import SVR, ray_session
+from rayscreen.search.engines.ray_tune.service_record import HOME_VARIABLE
+from rayscreen.search.engines.ray_tune.settings import environment
 from rayscreen.search.evaluation import n_model_features
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import Progress, SearchSettings
@@ -86,6 +91,44 @@ def one_against_two_workers(folder: Path) -> list[Row]:
                 }
             )
     return rows
+
+
+def service(folder: Path) -> Iterator[Row]:
+    """Searches on a service of its own, beside the local engine."""
+
+    def command(*words: str | Path) -> float:
+        line = [sys.executable, "-m", "rayscreen", *words]
+        return timed(lambda: subprocess.run(line, check=True, capture_output=True))[1]
+
+    def row(name: str, local: float, served: float) -> Row:
+        return {"workload": name, "local, s": local, "service, s": served, "ratio": served / local}
+
+    with tempfile.TemporaryDirectory() as home, environment({HOME_VARIABLE: home}):
+        tune = ("tune", folder / "abalone.csv", "--space", "plain", "--out")
+        command("up")
+        try:
+            # The first also imports Ray.
+            for workload in abalone_workloads(folder):
+                local, seconds = timed(partial(measure, workload, "local"))
+                starts = FirstBatch()
+                served, served_seconds = timed(partial(measure, workload, "ray", None, starts))
+                agreement(workload.name, local.scores, served.scores)
+                yield row(workload.name, seconds, served_seconds) | {"first trial, s": starts.after}
+            local_command = command(*tune, Path(home, "local"), "--engine", "local")
+            yield row("abalone, command", local_command, command(*tune, Path(home, "served")))
+        finally:
+            command("down", "--force")
+
+
+class FirstBatch:
+    """Notes how long after a search's beginning its first batch went to a worker."""
+
+    after = 0.0
+
+    def __call__(self, progress: Progress) -> None:
+        if progress.done == 0:
+            self._began = time.perf_counter()
+        self.after = time.perf_counter() - self._began - progress.elapsed
 
 
 def many_candidates(folder: Path, trials: int = 5000) -> list[Row]:
