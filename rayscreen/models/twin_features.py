@@ -28,7 +28,7 @@ AUTO_ENTRIES = 32_000_000
 MAX_ENTRIES = 1 << 30
 
 _FEWEST_COMPRESSED = 400  # basis rows; fewer are factorised in a few milliseconds
-_RANK_A_ROW, _RANK_A_BASIS_ROW = 0.33, 0.55  # beyond either rank, G itself is cheaper
+_RANK_A_ROW, _RANK_A_BASIS_ROW = 0.42, 0.6  # beyond either rank, G itself is cheaper
 _MOST_OMITTED = 1e-6  # of the trace, however large the ridge: a plane's direction still counts
 _CANDIDATES = 96  # rows among which a block of pivots is chosen
 _SMALLEST_PIVOT = 0.01  # of the largest remainder; smaller pivots magnify rounding
@@ -85,7 +85,7 @@ class Features:
         # The compiled kernels are positive definite, with ones on the diagonal.
         if self.kernel.type.compiled and len(self.basis) >= _FEWEST_COMPRESSED:
             size = len(self.data.y)
-            negligible = min(negligible, _MOST_OMITTED * self.data.weights.sum())
+            negligible = min(negligible + 1e-200, _MOST_OMITTED * self.data.weights.sum())
             shape = int(min(_RANK_A_ROW * size, _RANK_A_BASIS_ROW * len(self.basis))), size
             found = self._pivoted(negligible, np.empty(shape))
             if found and (columns := self._compressed(*found)):
@@ -147,8 +147,10 @@ class Features:
             known, block = out[:rank, rows], np.empty((_CANDIDATES, _CANDIDATES))
             Tiles(self.kernel, points[rows], DOUBLE, 1).fill(points[rows], block)
             block -= known.T @ known
-            upper, order, count, _ = lapack.dpstrf(block, _SMALLEST_PIVOT * left.max())
-            if not 0 < count <= len(out) - rank:
+            smallest = _SMALLEST_PIVOT * left.max()
+            upper, order, count, _ = lapack.dpstrf(block, smallest)
+            # LAPACK takes the first pivot whatever its size.
+            if not (block.diagonal().max() > smallest and count <= len(out) - rank):
                 return None
             chosen, new = order[:count] - 1, np.empty((count, len(left)))
             whole.fill(points[rows[chosen]], new)

@@ -22,6 +22,7 @@ from rayscreen.qp.solve import solve
 _SINGLE = float(np.finfo(np.float32).eps)
 # How large the rounding error of HᵀH may be, as a share of δ, for steps that converge fast.
 _SINGLE_NOISE, _DOUBLE_NOISE = 1.5, 1e-4
+_FACTOR_NOISE = 0.03  # and that of its factor, as a share of √δ
 
 _MOST_STEPS, _MOST_GROWTH = 50, 100  # of the first error; beyond either, T is too rough
 _GRADIENT_STEPS = 2  # before any sample joins the working set; one costs what 40 rows of Z do
@@ -60,9 +61,18 @@ class LeastSquares:
         if self.centre is not None and fits_single and self.ridge**0.5 > 2 * _SINGLE * self._total:
             return self._from_kernel(self.centre)
         size = float(np.einsum("ij,ij->i", self.G, self.G) @ self.weights) / self.ridge
-        if fits_single and size * _SINGLE < _SINGLE_NOISE and (found := self._from_product("f")):
-            return found
-        return self._from_product("d") if size * np.finfo(float).eps < _DOUBLE_NOISE else None
+        upper = self._factor("f") if fits_single and size * _SINGLE < _SINGLE_NOISE else None
+        if upper is None and size * np.finfo(float).eps < _DOUBLE_NOISE:
+            upper = self._factor("d")
+        if upper is None:
+            return None
+        # The factor's condition number is only the root of the product's.
+        R = (
+            upper.astype("f", copy=False)
+            if fits_single and size**0.5 * _SINGLE < _FACTOR_NOISE
+            else upper
+        )
+        return Whitener(lambda F: _divided(F, R), lambda u: _divided(u, R, transposed=True))
 
     def whitened(self, rows: Array, last: Array | float) -> Array:
         """[rows, last] in the coordinates of Z, whose last column belongs to the intercept."""
@@ -113,18 +123,16 @@ class LeastSquares:
             lambda u: solved(u[:-1]) + u[-1] * z,
         )
 
-    def _from_product(self, dtype: Any) -> Whitener | None:
-        """The inverse of the Cholesky factor of HᵀH + δI."""
+    def _factor(self, dtype: Any) -> Array | None:
+        """The Cholesky factor of HᵀH + δI."""
         H = self.G
         if H.dtype != dtype or (self.weights != 1).any():
             H = np.empty(H.shape, dtype)
             np.multiply(self.G, np.sqrt(self.weights)[:, None], out=H, casting="same_kind")
-        upper = np.empty((H.shape[1],) * 2, dtype)
+        upper = np.zeros((H.shape[1],) * 2, dtype)
         multiply(H, upper, transposed=True)
         upper[np.diag_indices_from(upper)] += self.ridge
-        if not cholesky(upper):
-            return None
-        return Whitener(lambda F: _divided(F, upper), lambda u: _divided(u, upper, transposed=True))
+        return upper if cholesky(upper) else None
 
 
 def _divided(rows: Array, upper: Array, transposed: bool = False) -> Array:

@@ -33,7 +33,7 @@ from rayscreen.qp.thresholds import FEW_COLUMNS
 _NEGLIGIBLE, _USUAL_CONTRAST = 2e-3, 0.2
 # (18) is tried up to this rounding error of HHᵀ, as a share of δ. Its plane is kept if it
 # reproduces the solution's margins this well.
-_PRODUCT_NOISE, _MARGIN_ERROR = 1e-4, 1e-6
+_PRODUCT_NOISE, _MARGIN_ERROR = 3e-7, 1e-6
 
 
 @dataclass(frozen=True, eq=False)

@@ -192,6 +192,17 @@ def test_few_columns_predict_as_all_do(seed, monkeypatch):
     assert ranks[0] < 140 and ranks[1] == 400
 
 
+@pytest.mark.parametrize("store", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("kernel", ["rbf", "matern12"])
+def test_many_copies_of_few_rows_are_those_rows_with_weights(kernel, store):
+    X, y, new = sample(rows=20, columns=30)
+    X, new = X * (X > 1.4), new * (new > 1.4)
+    model = TWSVR(kernel=kernel, **UNEQUAL)
+    expected = model.fit(X, y, np.full(20, 25)).predict_bounds(new)
+    model.fit(store(X.repeat(25, axis=0)), y.repeat(25))
+    assert_allclose(model.predict_bounds(new), expected, rtol=0, atol=1e-4)
+
+
 def test_the_attributes_give_the_bounds():
     X, y, new = sample()
     model = TWSVR(**KERNEL_PARAMETERS).fit(X, y)
