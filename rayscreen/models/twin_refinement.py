@@ -5,16 +5,15 @@ how many steps it takes. Only the samples of a working set need their rows of Z 
 """
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rayscreen.deploy.kernel import Array
 from rayscreen.qp.gram import Buffers, StoredGram
-from rayscreen.qp.lapack import cholesky, divide, multiply
+from rayscreen.qp.lapack import cholesky, divide, invert, multiply
 from rayscreen.qp.optimality import measure
 from rayscreen.qp.problem import Options, Problem, Solution, Start
 from rayscreen.qp.solve import solve
@@ -28,16 +27,75 @@ _MOST_STEPS, _MOST_GROWTH = 50, 100  # of the first error; beyond either, T is t
 _GRADIENT_STEPS = 2  # before any sample joins the working set; one costs what 40 rows of Z do
 _HORIZON = 3  # gradient steps; a sample that reaches its bound in fewer need not join
 _NEWCOMERS = 0.1  # of the samples, in one step; once these have moved, many others settle
+_WORTH_INVERTING = 0.3  # of the samples, in one bound's working set
+_FAST = 0.42  # a gradient step this much shorter than the last needs no working set
 _SPARE = 24  # samples near the edge that join with them
 _MEMORY = 6  # steps that Anderson's extrapolation combines
 _INNER_TOL = 0.003  # of the present error
 
 
-class Whitener(NamedTuple):
-    """`rows(F)` is FT for one row or many, and `weights(u)` is Tu."""
+class _Triangular:
+    """T = R⁻¹."""
 
-    rows: Callable[[Array], Array]
-    weights: Callable[[Array], Array]
+    def __init__(self, G: Array, upper: Array) -> None:
+        self._G, self._upper = G, upper
+
+    def rows(self, F: Array) -> Array:
+        """FT, for one row or many."""
+        return _divided(F, self._upper)
+
+    def weights(self, u: Array) -> Array:
+        """Tu."""
+        return _divided(u, self._upper, transposed=True)
+
+    def of_samples(self, samples: Array, expected: int) -> Array:
+        """Their rows of Z, of about `expected` that will be wanted."""
+        return self.rows(self._G[samples])
+
+
+class _Shifted(_Triangular):
+    """T = [P z] of (17), where P⁻¹ = A + √δI = RᵀR, and z makes up for the centring."""
+
+    def __init__(self, G: Array, upper: Array, centre: Array, root: Array, ridge: float) -> None:
+        super().__init__(G, upper)
+        self._centre, self._root, self._shift = centre, root, ridge**0.5
+        # Centring adds zzᵀ to the inverse, where z = Av/√(δqᵀv), v = (A² + δI)⁻¹q and q = S^½1.
+        # `series` tends to P⁻¹v.
+        first = series = self._solved(root).astype(np.float64)
+        for _ in range(3):
+            series = first + 2 * self._shift * self._solved(self._times_ap(series))
+        self._z = self._times_ap(series) / np.sqrt(ridge * (first @ series))
+        self._inverse: Array | None = None
+
+    def rows(self, F: Array) -> Array:
+        return self._with_z(self._solved(F), F)
+
+    def weights(self, u: Array) -> Array:
+        return self._solved(u[:-1]) + u[-1] * self._z
+
+    def of_samples(self, samples: Array, expected: int) -> Array:
+        """With P itself at hand, AP = I − √δP costs nothing."""
+        if self._inverse is None:
+            if expected < _WORTH_INVERTING * len(self._G):
+                return super().of_samples(samples, expected)
+            self._inverse = np.triu(self._upper)
+            invert(self._inverse)
+        Z = self._inverse[samples] + self._inverse[:, samples].T
+        diagonal = np.arange(len(samples)), samples
+        Z *= -self._shift
+        Z[diagonal] = 1 + Z[diagonal] / 2
+        Z /= self._root[samples, None]
+        Z -= self._solved(self._centre)
+        return self._with_z(Z, self._G[samples])
+
+    def _solved(self, F: Array) -> Array:
+        return _divided(_divided(F, self._upper), self._upper, transposed=True)
+
+    def _times_ap(self, vector: Array) -> Array:
+        return vector - self._shift * self._solved(vector)
+
+    def _with_z(self, solved: Array, F: Array) -> Array:
+        return np.concatenate([solved, (F @ self._z)[..., None]], axis=-1, dtype=np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +113,7 @@ class LeastSquares:
     buffers: Buffers
 
     @cached_property
-    def whitener(self) -> Whitener | None:
+    def whitener(self) -> _Triangular | None:
         """The cheapest T that rounding allows."""
         fits_single = 1e-12 < self.ridge < 1e12
         if self.centre is not None and fits_single and self.ridge**0.5 > 2 * _SINGLE * self._total:
@@ -67,24 +125,21 @@ class LeastSquares:
         if upper is None:
             return None
         # The factor's condition number is only the root of the product's.
-        R = (
-            upper.astype("f", copy=False)
-            if fits_single and size**0.5 * _SINGLE < _FACTOR_NOISE
-            else upper
-        )
-        return Whitener(lambda F: _divided(F, R), lambda u: _divided(u, R, transposed=True))
+        single = fits_single and size**0.5 * _SINGLE < _FACTOR_NOISE
+        return _Triangular(self.G, upper.astype("f", copy=False) if single else upper)
 
-    def whitened(self, rows: Array, last: Array | float) -> Array:
-        """[rows, last] in the coordinates of Z, whose last column belongs to the intercept."""
+    def rows(self, samples: Array, expected: int) -> Array:
+        """Of Z, with a last column for the intercept."""
         assert self.whitener
-        Z = self.whitener.rows(rows)
-        column = np.full((*Z.shape[:-1], 1), last * self._total**-0.5, Z.dtype)
-        return np.concatenate([Z, column], axis=-1)
+        Z = self.whitener.of_samples(samples, expected)
+        return np.column_stack([Z, np.full(len(Z), self._total**-0.5, Z.dtype)])
 
     def descent(self, v: Array, f: Array, a: Array) -> Array:
-        """The negative gradient at v, whose outputs are f, in those coordinates."""
+        """The negative gradient at v, whose outputs are f, in the coordinates of Z."""
+        assert self.whitener
         pull = self.weights * (self.y - f) + a
-        return self.whitened(pull @ self.G - self.ridge * v[:-1], pull.sum())
+        u = self.whitener.rows(pull @ self.G - self.ridge * v[:-1])
+        return np.append(u, u.dtype.type(pull.sum() * self._total**-0.5))
 
     def step(self, u: Array) -> Array:
         """The change of v for a step u in those coordinates."""
@@ -101,7 +156,7 @@ class LeastSquares:
     def _total(self) -> float:
         return float(self.weights.sum())
 
-    def _from_kernel(self, centre: Array) -> Whitener | None:
+    def _from_kernel(self, centre: Array) -> _Triangular | None:
         """(17)."""
         root = np.sqrt(self.weights)
         upper = np.empty(self.G.shape, np.float32)
@@ -110,18 +165,7 @@ class LeastSquares:
         if (root != 1).any():
             upper *= root[:, None].astype(np.float32)
         upper[np.diag_indices_from(upper)] += self.ridge**0.5
-        if not cholesky(upper):
-            return None
-
-        def solved(rows: Array) -> Array:
-            return _divided(_divided(rows, upper), upper, transposed=True)
-
-        z = solved(root).astype(np.float64)
-        z /= np.sqrt(2 * self.ridge * (z @ z))
-        return Whitener(
-            lambda F: np.concatenate([solved(F), (F @ z)[..., None]], axis=-1, dtype=np.float32),
-            lambda u: solved(u[:-1]) + u[-1] * z,
-        )
+        return _Shifted(self.G, upper, centre, root, self.ridge) if cholesky(upper) else None
 
     def _factor(self, dtype: Any) -> Array | None:
         """The Cholesky factor of HᵀH + δI."""
@@ -161,10 +205,11 @@ class _WorkingSet:
             rank = np.where(slow, -np.minimum(above, below) / weights, np.abs(residual))
             order = np.argsort(rank)
             count = min(slow.sum(), int(_NEWCOMERS * len(a))) + _SPARE
-            self._extend(order[self.outside[order]][:count])
+            new = order[self.outside[order]][:count]
+            self._extend(new, self.squares.rows(new, len(self.samples) + slow.sum()))
 
-    def _extend(self, new: Array) -> None:
-        rows, old = self.squares.whitened(self.squares.G[new], 1.0), len(self.samples)
+    def _extend(self, new: Array, rows: Array) -> None:
+        old = len(self.samples)
         self.samples, self.outside[new] = np.append(self.samples, new), False
         Q = np.empty((len(self.samples),) * 2)
         Q[old:, old:] = rows @ rows.T
@@ -199,13 +244,13 @@ def refine(
     n, weights = len(limit), squares.weights
     a, v, working = np.zeros(n), squares.ridge_fit, _WorkingSet(squares, lo, hi)
     history: list[tuple[Array, Array]] = []
-    first = 0.0
+    first, moved = 0.0, 0.0
     for count in itertools.count(1):
         f = squares.G @ v[:-1] + v[-1]
         residual = limit - f
         # Q is at most S⁻¹, so a projected gradient step of this length descends.
         last, a = a, np.clip(a + working.outside * weights * residual, lo, hi)
-        moved = np.abs((a - last) / weights).max()
+        moved, before = float(np.linalg.norm((a - last) / weights)), moved
         u = squares.descent(v, f, a)
         violation, _, gap, _ = measure(a, residual, lo, hi, 0.0, False)
         # ‖u‖ bounds how far the outputs behind `residual` are from Q(Sy + a).
@@ -219,7 +264,7 @@ def refine(
             break
         if moved > options.tol / 4:
             history.clear()
-            if count > _GRADIENT_STEPS:
+            if count > _GRADIENT_STEPS and (len(working.samples) or moved > _FAST * before):
                 working.admit(a, residual)
         inner = replace(options, tol=max(options.tol / 4, _INNER_TOL * error))
         u = working.improve(a, residual, u, inner)

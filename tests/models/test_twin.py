@@ -158,6 +158,23 @@ def test_refinement_with_weights_whitens_few_rows(n_basis, refined):
     assert_allclose(model.predict_bounds(new), plain.predict_bounds(new), rtol=0, atol=1e-5)
 
 
+def test_a_close_fit_needs_no_working_set(refined):
+    X, y, new = sample(columns=30)
+    model = TSVR(ridge=1e-4, **UNEQUAL).fit(X, y)
+    assert_solves_the_primals(model, X, y, new)
+    assert [solution.set_aside for solution in refined] == [1, 1]
+
+
+def test_rows_of_z_are_the_same_from_the_inverse():
+    X, y, _ = sample()
+    weights = np.random.default_rng(1).lognormal(size=len(y))
+    G = kernel_matrix("laplacian", X, X) * np.sqrt(weights)
+    centre = np.average(G, axis=0, weights=weights)
+    squares = twin_refinement.LeastSquares(G - centre, y, weights, 0.1, centre, None)
+    samples = np.array([5, 0, 69])
+    assert_allclose(squares.rows(samples, 3), squares.rows(samples, len(y)), rtol=0, atol=1e-5)
+
+
 def test_a_refinement_that_fails_gives_way_to_q(refined, monkeypatch):
     monkeypatch.setattr(twin_refinement, "_MOST_STEPS", 2)
     X, y, new = sample()
