@@ -14,6 +14,7 @@ from rayscreen.deploy.kernel import Array
 from rayscreen.qp import lapack
 
 _FARTHEST = 30.0  # keeps the products of kernel entries clear of subnormal numbers, which are slow
+_NO_GAP = 1e-12
 _NEAREST = 0.01  # rounds the tip of Matérn 1/2, where its gradient has no direction
 
 
@@ -31,9 +32,19 @@ def likelihood(
 ) -> Likelihood | None:
     """`targets` has shape (n, outputs). None if the covariance is singular in float32."""
     points = (points - np.median(points, axis=0)).astype(np.float32)
-    by_feature = np.ascontiguousarray(points.T)
-    inverse = _distances(by_feature, kernel == "laplacian")
-    if kernel != "laplacian":
+    # For a column of two values, such as a category's, a difference is its square over their gap.
+    # So only the Laplacian's other columns need loops, and all else is a matrix product.
+    per_square, looped = np.ones(points.shape[1], np.float32), np.zeros(points.shape[1], bool)
+    if kernel == "laplacian":
+        low, high = points.min(axis=0), points.max(axis=0)
+        looped = ((low < points) & (points < high)).any(axis=0)
+        per_square = np.divide(1, high - low, out=0 * per_square, where=high - low > _NO_GAP)
+    by_feature = np.ascontiguousarray(points.T[looped])
+    squared, per_square = points[:, ~looped], per_square[~looped]
+    inverse = _squared_distances(squared * np.sqrt(per_square))
+    if kernel == "laplacian":
+        _add_differences(by_feature, inverse)
+    else:
         np.sqrt(inverse, out=inverse)
     np.minimum(inverse, _FARTHEST, out=inverse)
     slope = np.exp(-inverse)  # to become −(dK/dr) / r, or −dK/dr for the Laplacian
@@ -60,27 +71,30 @@ def likelihood(
     by_entries -= np.dot(solved, solved.T / np.float32(amplitude))
     by_noise = float(by_entries.diagonal() @ variances) / 2
     by_entries *= slope
-    by_points = _pulls(by_feature, by_entries, kernel == "laplacian")
+    np.fill_diagonal(by_entries, 0)
+    by_points = np.empty_like(points)
+    by_points[:, looped] = _signed_sums(by_feature, by_entries)
+    pulls = by_entries @ squared - by_entries.sum(axis=1)[:, None] * squared
+    by_points[:, ~looped] = per_square * pulls
     return Likelihood(loss, by_points, (targets.size - misfit) / 2, by_noise)
 
 
+def _squared_distances(points: Array) -> Array:
+    lengths, ones = np.einsum("ij,ij->i", points, points), np.ones(len(points), np.float32)
+    squares = np.c_[points, lengths, ones] @ np.c_[-2 * points, ones, lengths].T
+    np.fill_diagonal(squares, 0)
+    return np.maximum(squares, 0, out=squares)
+
+
 @compiled
-def _distances(by_feature: Array, manhattan: bool) -> Array:
-    """Manhattan, or else squared Euclidean."""
-    count = by_feature.shape[1]
-    distances = np.zeros((count, count), np.float32)
-    for i in range(count):
+def _add_differences(by_feature: Array, distances: Array) -> None:
+    for i in range(len(distances)):
         row = distances[i]
         for k in range(len(by_feature)):
             values = by_feature[k]
             own = values[i]
-            if manhattan:
-                for j in range(count):
-                    row[j] += abs(values[j] - own)
-            else:
-                for j in range(count):
-                    row[j] += (values[j] - own) * (values[j] - own)
-    return distances
+            for j in range(len(row)):
+                row[j] += abs(values[j] - own)
 
 
 @compiled
@@ -91,23 +105,17 @@ def _mirror(upper: Array) -> None:
 
 
 @compiled
-def _pulls(by_feature: Array, strengths: Array, manhattan: bool) -> Array:
-    """Σⱼ strengths[i, j] · (xⱼ − xᵢ), or with the signs of those differences."""
-    features, count = by_feature.shape
-    pulls, zero = np.empty((count, features), np.float32), np.float32(0)
-    for i in range(count):
+def _signed_sums(by_feature: Array, strengths: Array) -> Array:
+    """Σⱼ strengths[i, j] · sign(xⱼ − xᵢ), for each row i and feature."""
+    sums, zero = np.empty((len(strengths), len(by_feature)), np.float32), np.float32(0)
+    for i in range(len(strengths)):
         row = strengths[i]
-        for k in range(features):
+        for k in range(len(by_feature)):
             values, total = by_feature[k], zero
             own = values[i]
-            if manhattan:
-                for j in range(count):
-                    strength = row[j]
-                    total += (strength if values[j] > own else zero) - (
-                        strength if values[j] < own else zero
-                    )
-            else:
-                for j in range(count):
-                    total += row[j] * (values[j] - own)
-            pulls[i, k] = total
-    return pulls
+            for j in range(len(row)):
+                strength = row[j]
+                above = strength if values[j] > own else zero
+                total += above - (strength if values[j] < own else zero)
+            sums[i, k] = total
+    return sums

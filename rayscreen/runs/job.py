@@ -18,7 +18,7 @@ from rayscreen.runs.metrics import Predictions, ScoringMetric, choose_metric, me
 from rayscreen.runs.options import PLAIN_SPACE, TuneOptions
 from rayscreen.runs.preparation import (
     Preparation,
-    Translation,
+    KeyTranslation,
     find_channels,
     fit_space,
     make_estimator,
@@ -90,7 +90,7 @@ class Job:
             scoring=self.metric.scorer,
             sample_weight=weights,
             pooled=stage.pooled,
-            translate=Translation(
+            translate=KeyTranslation(
                 f"{'' if isinstance(self.estimator, Pipeline) else 'regressor__'}encode"
             ),
             fit_params={"encode__sample_weight": weights} if weighs_scales else None,

@@ -131,7 +131,7 @@ class Preparation(TableEncoder):
 
 
 def make_estimator(space: Space, channels: tuple[str, str] | None) -> Any:
-    """The estimator whose parameters `Translation` names."""
+    """The estimator whose parameters `KeyTranslation` names."""
     model = MODELS[space.models[0]]()
     classes = is_classifier(model)
     if not space.prepares:  # A run's log holds a digest of this estimator.
@@ -144,7 +144,7 @@ def make_estimator(space: Space, channels: tuple[str, str] | None) -> Any:
 
 
 @dataclass(frozen=True)
-class Translation:
+class KeyTranslation:
     """From a candidate's parameters to the estimator's. `encoder` is the path to that step."""
 
     encoder: str

@@ -38,6 +38,7 @@ def test_the_likelihood_and_its_gradients_are_a_normal_distributions(kernel):
     random = np.random.default_rng(0)
     points, targets = random.normal(size=(15, 3)), random.normal(size=(15, 2))
     weights = random.uniform(0.5, 2, 15)
+    points[:, 2] = 0.7 * (points[:, 2] > 0)
 
     def loss(unknowns):
         amplitude, noise = np.exp(unknowns[-2:])
@@ -49,7 +50,8 @@ def test_the_likelihood_and_its_gradients_are_a_normal_distributions(kernel):
     found = likelihood(kernel, points, targets, weights, 1.7, 0.2)
     assert found.loss == pytest.approx(loss(unknowns), rel=1e-5)
     gradient = np.append(found.by_points, [found.by_amplitude, found.by_noise])
-    np.testing.assert_allclose(gradient, approx_fprime(unknowns, loss, 1e-6), atol=1e-3)
+    central = (approx_fprime(unknowns, loss, 1e-6) + approx_fprime(unknowns, loss, -1e-6)) / 2
+    np.testing.assert_allclose(gradient, central, atol=1e-3)
 
 
 def test_the_gradient_reaches_scales_stretches_and_rotation():
