@@ -145,6 +145,13 @@ def _add_predict(subparsers: Any) -> None:
     add("model", type=Path, metavar="MODEL", help="a model.rayscreen file, or its run folder")
     add("data", type=Path, metavar="DATA", help="a file in any format that tune reads")
     add("--out", type=Path, required=True, metavar="FILE", help="the CSV file to write")
+    _add_interval(add)
+    add("--far", action="store_true", help="add 'far': whether a row is unlike the training rows")
+    add("--keep", action="append", metavar="COLUMNS", help="copy these columns, such as an id")
+    _add_reading(parser, categorical=False)
+
+
+def _add_interval(add: Callable[..., object]) -> None:
     add(
         "--interval",
         type=float,
@@ -153,9 +160,6 @@ def _add_predict(subparsers: Any) -> None:
         metavar="COVERAGE",
         help="add 'lower' and 'upper', which hold this share of true values (default: 0.9)",
     )
-    add("--far", action="store_true", help="add 'far': whether a row is unlike the training rows")
-    add("--keep", action="append", metavar="COLUMNS", help="copy these columns, such as an id")
-    _add_reading(parser, categorical=False)
 
 
 def _add_export(subparsers: Any) -> None:
@@ -168,6 +172,7 @@ def _add_export(subparsers: Any) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="a model.rayscreen file, or its run folder")
     add("--onnx", type=Path, required=True, metavar="FILE", help="the file to write")
+    _add_interval(add)
 
 
 def _add_report(subparsers: Any) -> None:

@@ -103,7 +103,7 @@ def _export(arguments: argparse.Namespace) -> int:
     from rayscreen.runs.export.write import export_onnx
 
     predictor = load(arguments.model)
-    check = export_onnx(predictor, arguments.onnx)
+    check = export_onnx(predictor, arguments.onnx, arguments.interval)
     print(f"Wrote {arguments.onnx}, with one input for each of {len(predictor.columns)} columns.")
     print(
         f"On {check.rows} made-up rows, onnxruntime agrees with the model "

@@ -137,6 +137,8 @@ def test_the_command_exports_but_never_over_the_model(path, capsys):
     assert main(["export", str(source), "--onnx", str(path)]) == 0
     assert "onnxruntime agrees" in capsys.readouterr().out
     assert_allclose(run(path, FRESH), model.predict(FRESH), atol=1e-11)
+    assert main(["export", str(source), "--onnx", str(path), "--interval"]) == 0
+    assert_allclose(run(path, FRESH, slice(1, 3)), model.predict_interval(FRESH))
 
 
 def test_without_the_extra_the_error_says_what_to_install(path):
