@@ -5,7 +5,7 @@ import io
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,7 @@ class TrialLog:
         self._header: dict[str, Any] = {}
         self._functions: dict[str, str] | None = None  # the digests that a resume must match
         self._appends = 0
+        self._unwritten: list[TrialResult] = []  # to the table
 
     def check(self, identity: dict[str, str], resume: bool) -> int | None:
         """Refuse to overwrite trials, or to add others to them. Returns their search's seed."""
@@ -119,9 +120,30 @@ class TrialLog:
         lines = "".join(json.dumps(record) + "\n" for record in records)
         sync = time.monotonic() - self._synced > _SYNC_SECONDS
         _append(self._folder / LOG, lines.encode(), sync)
-        _append(self._folder / TABLE, _as_csv(map(self._row, results)), sync=False)
         if sync:
             self._synced = time.monotonic()
+        is_held_up = bool(self._unwritten)
+        self._unwritten += results
+        if sync or not is_held_up:
+            self._add_to_table()
+
+    def end(self, announce: Callable[[str], None]) -> None:
+        if self._unwritten:
+            self._add_to_table()
+        if self._unwritten:
+            announce(
+                f"{self._folder / TABLE} is locked, as by Excel, so it and the report lack the "
+                f"last {len(self._unwritten):,} trials. Close it and resume to add them."
+            )
+
+    def _add_to_table(self) -> None:
+        """On Windows, a spreadsheet locks a file that it shows. The rows then wait."""
+        try:
+            _append(self._folder / TABLE, _as_csv(map(self._row, self._unwritten)), sync=False)
+            self._unwritten.clear()
+        except RayscreenError as error:
+            if not isinstance(error.__cause__, PermissionError):
+                raise
 
     def _changed_functions(self) -> list[str]:
         if not self._functions:

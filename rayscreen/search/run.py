@@ -66,9 +66,9 @@ def run_search(
             coordinator = Coordinator(objective, _make_sampler(space, settings), settings)
         else:
             stack.enter_context(lock_folder(settings.folder))
-            coordinator = _with_log(
-                TrialLog(settings.folder, objective, space), objective, space, settings
-            )
+            log = TrialLog(settings.folder, objective, space)
+            coordinator = _with_log(log, objective, space, settings)
+            stack.callback(log.end, announce)
         if settings.so_far and not coordinator.finished:
             coordinator.stop("interrupt")
         if on_progress is not None:

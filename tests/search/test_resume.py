@@ -273,3 +273,24 @@ def test_searchcv_resumes_with_objects_in_the_space(tmp_path):
     second = fit(pd.DataFrame(dict(enumerate(X.T))))
     assert str(second.cv_results_["params"]) == str(first.cv_results_["params"])
     np.testing.assert_allclose(second.predict(X), first.predict(X))
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_a_table_that_a_spreadsheet_locks_catches_up(tmp_path, monkeypatch, capsys, closed):
+    locked, plain_open = [], type(tmp_path).open
+
+    def shared_open(path, mode="r", *arguments, **options):
+        if locked and path.name == "trials.csv" and mode == "ab":
+            raise PermissionError(13, "Permission denied")  # as Windows has it
+        return plain_open(path, mode, *arguments, **options)
+
+    def watch(progress):
+        locked[:] = [True] * (not closed or progress.done < progress.total)
+
+    monkeypatch.setattr(type(tmp_path), "open", shared_open)
+    outcome = search(on_progress=watch, folder=tmp_path)
+    assert ("Close it and resume" in capsys.readouterr().out) != closed
+    if not closed:
+        assert not table(tmp_path)
+        search(folder=tmp_path, resume=True)
+    assert sorted(int(row["trial"]) for row in table(tmp_path)) == [*range(len(outcome.results))]
