@@ -4,7 +4,8 @@ import math
 import shlex
 import signal
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -156,17 +157,23 @@ def _run_all(runs: list[_Run], options: TuneOptions, observer: Observer) -> list
     """Why each run stopped."""
     _introduce(runs[0], observer)
     on_ray = options.engine == "ray"
-    session = ray_session(options.address, options.workers, observer.say) if on_ray else None
     if on_ray:
         _learn_ahead(runs[0], runs[0].job.plan.main)  # while its head starts
     stops: list[str] = []
-    with session or nullcontext():
+    with ExitStack() as session, ThreadPoolExecutor(1) as aside:
+        if on_ray:
+            session.enter_context(ray_session(options.address, options.workers, observer.say))
+
+        def searched(run: _Run) -> None:
+            if run is runs[-1]:
+                aside.submit(session.close)  # Ray stops during the final fits.
+
         for run in runs:
             if stops:
                 observer.say("")
                 _introduce(run, observer)
             with interrupts.allowed():
-                stops.append(_run_one(run, observer).stopped_by)
+                stops.append(_run_one(run, observer, searched).stopped_by)
             if interrupts.received or "interrupt" in stops:
                 return [*stops, "interrupt"]
     return stops
@@ -188,7 +195,7 @@ def _introduce(run: _Run, observer: Observer) -> None:
     )
 
 
-def _run_one(run: _Run, observer: Observer) -> Summary:
+def _run_one(run: _Run, observer: Observer, searched: Callable[[_Run], None]) -> Summary:
     outcome = _search(run, *run.searches()[0], "Search", observer)
     interrupts.deferred = True
     interrupts.received |= outcome.stopped_by == "interrupt"
@@ -200,6 +207,7 @@ def _run_one(run: _Run, observer: Observer) -> Summary:
             outcome = replace(outcome, stopped_by="time_budget") if cut_short else outcome
         except KeyboardInterrupt:
             interrupts.received = True
+    searched(run)
     observer.say("Fitting the winner on all rows, and testing it.")
     summary = conclude(run.job, outcome, nested, run.folder)
     observer.finished(run.folder, summary)

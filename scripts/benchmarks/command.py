@@ -1,68 +1,64 @@
-"""The whole `tune` command beside the same search by `OptunaSearchCV`."""
+"""The whole `tune` command on each engine, beside what Ray takes to start and stop by itself."""
 
-import json
+import os
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import optuna
-import sklearn.svm
-from joblib import cpu_count
-from optuna.distributions import FloatDistribution
-from optuna_integration import OptunaSearchCV
-from sklearn.compose import TransformedTargetRegressor
-from sklearn.model_selection import train_test_split
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from benchmarks.common import Row, timed
+from rayscreen.search.engines.ray_tune import settings
 
-from benchmarks.common import FOLDS, Row, load, timed
-from rayscreen.search.space import make_space
-from rayscreen.search.space.dimensions import Range
+ROUNDS = 3
+BARE_RAY = """
+import ray
 
-TRIALS = 60
+@ray.remote
+class Empty:
+    def ready(self):
+        pass
+
+ray.init("local", num_gpus=0)
+actors = [Empty.remote() for _ in range(2)]
+ray.get([actor.ready.remote() for actor in actors])
+ray.shutdown()
+"""
 
 
 def whole_command(folder: Path) -> Iterator[Row]:
-    """60 Optuna trials on abalone, from starting Python to the finished run folder."""
-    ours = {engine: _ours(folder / "abalone.csv", engine) for engine in ("ray", "local")}
-    score, theirs = timed(lambda: _peer(folder))
-    yield {"search": "OptunaSearchCV(SVR())", "seconds": theirs, "best RMSE": score}
-    for engine, (score, seconds) in ours.items():
-        name = f"tune --engine {engine}"
-        yield {"search": name, "seconds": seconds, "best RMSE": score, "ratio": theirs / seconds}
+    """`tune --space svr` on abalone, from Python's start to its end: medians of rounds in turn."""
+    table = folder / "abalone.csv"
+    rounds = [(_tune(table, "local"), _tune(table, "ray"), _bare_ray()) for _ in range(ROUNDS)]
+    local, ray, bare = map(statistics.median, zip(*rounds, strict=True))
+    yield {"what": "tune --engine local", "seconds": local}
+    yield {"what": "tune --engine ray", "seconds": ray}
+    yield {"what": "the difference", "seconds": ray - local}
+    yield {"what": "ray.init, two empty actors and ray.shutdown", "seconds": bare}
 
 
-def _ours(table: Path, engine: str) -> tuple[float, float]:
+def _tune(table: Path, engine: str) -> float:
+    # The address keeps the search off any cluster that is running.
+    where = ["--engine", engine, *["--address", "local"] * (engine == "ray")]
     with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch, "run")
-        command = [sys.executable, "-m", "rayscreen", "tune", str(table), "--out", str(out)]
-        command += ["--sampler", "optuna", "--trials", str(TRIALS), "--engine", engine]
-        _, seconds = timed(lambda: subprocess.run(command, check=True, capture_output=True))
-        return json.loads((out / "summary.json").read_text())["cv_score"], seconds
+        options = ["--space", "svr", "--out", str(Path(scratch, "run")), *where]
+        return _python(["-m", "rayscreen", "tune", str(table), *options], os.environ)
 
 
-def _peer(folder: Path) -> float:
-    """As the command does: a fifth held out, scaling inside the folds, and the same ranges."""
-    X, _, y, _ = train_test_split(*load(folder, "abalone"), test_size=0.2, random_state=0)
-    model = make_pipeline(StandardScaler(), sklearn.svm.SVR())
-    (branch,) = make_space(None, n_features=X.shape[1], models=["svr"]).branches
-    space = {
-        f"regressor__svr__{name}": FloatDistribution(each.low, each.high, log=each.log)
-        for name, each in branch.dimensions.items()
-        if isinstance(each, Range)
-    }
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-        search = OptunaSearchCV(
-            TransformedTargetRegressor(model, transformer=StandardScaler()),
-            space,
-            cv=FOLDS,
-            scoring="neg_root_mean_squared_error",
-            n_trials=TRIALS,
-            n_jobs=cpu_count(),
-            random_state=0,
-        )
-        return -search.fit(X, y).best_score_
+def _bare_ray() -> float:
+    """Under the settings that keep Ray private, and otherwise as Ray chooses."""
+    folder = settings.make_private_folder()
+    try:
+        with settings.ensured_token(folder):
+            private = settings.local_cluster_settings(folder)
+            safe = {name: value for name, value in private.items() if "prestart" not in name}
+            return _python(["-c", BARE_RAY], os.environ | safe)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _python(arguments: list[str], variables: Mapping[str, str]) -> float:
+    command = [sys.executable, *arguments]
+    return timed(lambda: subprocess.run(command, env=variables, check=True, capture_output=True))[1]

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 
+import numpy as np
 import ray
 
 from rayscreen import RayscreenError
@@ -16,6 +17,14 @@ with ray_session(workers=1):
     with ray_session():
         pass
     home = ray.get(ray.remote(lambda: os.environ["HOME"]).remote())
+    probe = ray.remote(max_calls=1)(lambda: ("ray.tune" in sys.modules, np.random.rand()))
+    own = probe.options(runtime_env={"env_vars": {"OMP_NUM_THREADS": "2"}})
+    if "search" in sys.argv and sys.platform == "linux":
+        preloaded, draws = zip(
+            *ray.get([each.remote() for each in (probe, probe, own)]), strict=True
+        )
+        assert preloaded == (True, True, False)
+        assert len(set(draws)) == 3
     done = len(search().results) if "search" in sys.argv else 0
     print(json.dumps({"home": home, "done": done, "cpus": ray.cluster_resources()["CPU"]}))
     input()

@@ -106,6 +106,26 @@ def test_a_driver_that_is_killed_in_a_search_leaves_nothing(home):
     assert not list(home.parent.glob("long*/*"))
 
 
+def test_a_head_that_was_started_early_and_never_used_leaves_nothing():
+    variables, before = dict(os.environ), set(psutil.Process().children())
+    with session.head_start("local", 1):
+        (head,) = set(psutil.Process().children()) - before
+        folder = Path(wait_for(lambda: "head.py" in str(head.cmdline()) and head.cmdline())[-2])
+        assert folder.is_dir()
+        children = wait_for(lambda: head.children(recursive=True))
+    assert not survivors([head, *children])
+    assert not folder.exists()
+    assert variables == dict(os.environ)
+
+
+def test_a_head_that_never_answers_is_given_up(monkeypatch):
+    monkeypatch.setattr(session, "_START_SECONDS", 0)
+    before = set(psutil.Process().children())
+    with pytest.raises(RayscreenError, match="not ready after"), ray_session("local"):
+        pass
+    assert set(psutil.Process().children()) <= before
+
+
 def test_the_users_own_token_is_used_and_kept(home, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(home))
     for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
