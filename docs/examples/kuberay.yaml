@@ -1,4 +1,4 @@
-# UNTESTED: this file has not been run on a Kubernetes cluster. Treat it as a starting point.
+# Checked against the published schemas, but not run on a Kubernetes cluster.
 #
 # It needs the KubeRay operator, an image with rayscreen installed, a volume claim `rayscreen-runs`
 # that holds data.csv, and a token:
@@ -20,6 +20,9 @@ spec:
         containers:
           - name: head
             image: &image YOUR-IMAGE
+            # KubeRay runs this before Ray. Without the file, Ray asks cloud metadata addresses
+            # where it runs.
+            command: ["echo '{}' > ~/ray_bootstrap_config.yaml"]
             env: &env
               - { name: RAY_AUTH_MODE, value: token }
               - name: RAY_AUTH_TOKEN
@@ -36,6 +39,8 @@ spec:
   workerGroupSpecs:
     - groupName: workers
       replicas: 4
+      minReplicas: 4
+      maxReplicas: 4
       rayStartParams: {}
       template:
         spec:
