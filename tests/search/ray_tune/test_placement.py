@@ -29,3 +29,7 @@ def test_cores_that_would_be_idle_go_to_each_fit(memory, candidates, cores, cpus
 def test_a_search_that_fits_on_no_node_is_refused():
     with pytest.raises(RayscreenError, match=r"needs 3\.00 GiB.* 2\.00 GiB"):
         size_worker(3 * GIB, 10, None, [Resources(4, GIB), Resources(4, 2 * GIB)])
+
+
+def test_a_cluster_that_may_grow_is_asked_for_a_node_that_is_large_enough():
+    assert size_worker(3 * GIB, 10, None, [Resources(4, GIB)], True) == Resources(1, 3 * GIB)

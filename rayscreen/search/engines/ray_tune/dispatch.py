@@ -91,8 +91,7 @@ class Dispatcher:
             # Tune spells out a config's values in its tags, which a buffer keeps short.
             return {"batch": io.BytesIO(serialise(work))}
         left = self._coordinator.total - len(self._coordinator.results)
-        # Asking for more workers than fit is what makes an autoscaler add nodes.
-        wanted = min(self._most_workers or self._slots, self._share, left)
+        wanted = min(self._slots, self._share, left)
         if not self._full and len(self._live) < wanted:
             self._live[trial] = None
             return {}

@@ -2,6 +2,7 @@
 
 import secrets
 import tempfile
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -14,8 +15,10 @@ from ray.util.metrics import Gauge
 from rayscreen.errors import RayscreenError
 from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.engines.ray_tune.cluster import (
+    NodeWatch,
     OwnerHandle,
     WaitForRoom,
+    can_grow,
     live_nodes,
     size_worker,
 )
@@ -38,6 +41,7 @@ _TUNE_SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # its own handling of Ctrl-C
     "TUNE_MAX_PENDING_TRIALS_PG": "1000000",  # and its own count of workers.
     "TUNE_RESULT_BUFFER_LENGTH": "1",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # A scorer's relative paths mean what they do on the driver.
     "RAY_AIR_NEW_OUTPUT": "0",  # The new output prints a banner even when told to be silent.
 }
 _PROCESS_BYTES = 2**28  # Python with Ray, scikit-learn and numba loaded
@@ -69,7 +73,8 @@ def run_on_cluster(
     a task, actor or trainable that Ray gave cores to.
     """
     nodes, left = live_nodes(), coordinator.total - len(coordinator.results)
-    worker = size_worker(_PROCESS_BYTES + coordinator.memory_needed(), left, cores, nodes)
+    memory = _PROCESS_BYTES + coordinator.memory_needed()
+    worker = size_worker(memory, left, cores, nodes, can_grow())
     wait = WaitForRoom(coordinator, worker, announce, holds_cores)
     search = f"search-{secrets.token_hex(4)}"
     config = {
@@ -85,23 +90,28 @@ def run_on_cluster(
         signals_kept(),
         environment(_TUNE_SETTINGS),
         closing(OwnerHandle(search, objective, coordinator.store)) as owner,
+        closing(NodeWatch(coordinator, worker, cores, announce)) as watch,
     ):
         _run_experiments(
             coordinator,
             lambda: Dispatcher(coordinator, owner, worker, cores, wait),
             config,
+            _Bystander(watch),
         )
 
 
 def _run_experiments(
-    coordinator: Coordinator, new_dispatcher: Callable[[], Dispatcher], config: dict[str, Any]
+    coordinator: Coordinator,
+    new_dispatcher: Callable[[], Dispatcher],
+    config: dict[str, Any],
+    bystander: tune.Callback,
 ) -> None:
     """One experiment is enough unless the search is long, or a fault makes Tune itself raise."""
     breakdowns = 0
     while not coordinator.finished:
         dispatcher, done = new_dispatcher(), len(coordinator.results)
         try:
-            _run_experiment(dispatcher, config)
+            _run_experiment(dispatcher, config, bystander)
         except RayscreenError:
             raise
         except Exception as error:
@@ -114,7 +124,9 @@ def _run_experiments(
             raise dispatcher.fault
 
 
-def _run_experiment(dispatcher: Dispatcher, config: dict[str, Any]) -> None:
+def _run_experiment(
+    dispatcher: Dispatcher, config: dict[str, Any], bystander: tune.Callback
+) -> None:
     # Among the cluster's own files, which go with it even if this process is killed.
     context = ray.get_runtime_context()
     session = Path(context.get_temp_dir()) / context.get_session_name()
@@ -133,11 +145,33 @@ def _run_experiment(dispatcher: Dispatcher, config: dict[str, Any]) -> None:
                 name=config["search"],
                 storage_path=storage,
                 stop=EndStopper(dispatcher),
-                callbacks=[Recorder(dispatcher)],
+                callbacks=[bystander, Recorder(dispatcher)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
             ),
         ).fit()
+
+
+class _Bystander(tune.Callback):
+    """Keeps the watch on the nodes going, and shows each of the workers' warnings once."""
+
+    def __init__(self, watch: NodeWatch) -> None:
+        self._watch = watch
+        self._shown: set[tuple[str, type[Warning], str, int]] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune pickles its callbacks for a restore, which is never used.
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self._watch.update()
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
+        for text, category, file, line in result.pop("warnings", ()):
+            if (text, category, file, line) not in self._shown:
+                self._shown.add((text, category, file, line))
+                warnings.showwarning(text, category, file, line)
 
 
 class _Gauges:

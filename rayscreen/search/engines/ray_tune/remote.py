@@ -7,10 +7,14 @@ This module travels by value, so it must not import rayscreen at the top. Tune u
 import hashlib
 import importlib
 import io
+import os
+import pickle
 import platform
 import sys
 import tarfile
+import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
@@ -20,7 +24,7 @@ from typing import Any
 
 import ray
 from filelock import FileLock
-from ray import tune
+from ray import cloudpickle, tune
 
 _POLL_SECONDS = 1.0  # Each report costs the driver time, and a stop waits for the next.
 
@@ -115,14 +119,35 @@ def _start_worker(config: dict[str, Any]) -> Any:
     session = Path(context.get_temp_dir()) / context.get_session_name()
     folder = session / "rayscreen" / shipment.fingerprint
     shipment.install(folder)
+    with suppress(OSError):  # A node without that folder stays in its own.
+        os.chdir(shipment.working_folder)
     with importlib.import_module("rayscreen.system.startup").lasting_objects():
         module = importlib.import_module("rayscreen.search.engines.ray_tune.ray_worker")
-        return module.RayWorker(config, objective, session, folder)
+        worker = module.RayWorker(config, objective, session, folder)
+    return _Forwarding(worker, shipment.warning_filters)
+
+
+class _Forwarding:
+    """A worker under the driver's warning filters, whose results carry the warnings to show."""
+
+    def __init__(self, worker: Any, filters: list[tuple[str, bytes]]) -> None:
+        self._worker = worker
+        self._filters = filters
+
+    def run(self, *arguments: Any) -> dict[str, Any]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filters[:] = [  # type: ignore[index]
+                pickle.loads(each) for module, each in self._filters if module in sys.modules
+            ]
+            warnings.filterwarnings("ignore", module=r"ray\.")
+            result = self._worker.run(*arguments)
+        shown = {(str(one.message), one.category, one.filename, one.lineno): 0 for one in caught}
+        return {**result, "warnings": list(shown)}
 
 
 @dataclass(frozen=True)
 class Shipment:
-    """rayscreen's code for a node that lacks it, and the libraries that the node must have.
+    """rayscreen's code for a node that lacks it, and what else a worker must share with the driver.
 
     Ray's `py_modules` cannot do this for every search: it is fixed when a session starts, which the
     user or `ray job submit` may have done.
@@ -131,6 +156,8 @@ class Shipment:
     fingerprint: str
     archive: bytes
     versions: dict[str, str]
+    working_folder: str
+    warning_filters: list[tuple[str, bytes]]  # each with its module, which a worker may not need
 
     def mismatches(self) -> list[str]:
         """How this node's libraries differ from the driver's, in more than a patch number."""
@@ -173,7 +200,8 @@ def pack() -> Shipment:
                 entry.size = len(content)
                 archive.addfile(entry, io.BytesIO(content))
     versions = {name: _version(name) for name in _SAME_RELEASE}
-    return Shipment(_fingerprint(package), buffer.getvalue(), versions)
+    filters = [(each[2].__module__, cloudpickle.dumps(each)) for each in warnings.filters]
+    return Shipment(_fingerprint(package), buffer.getvalue(), versions, str(Path.cwd()), filters)
 
 
 def _package_folder() -> Path | None:

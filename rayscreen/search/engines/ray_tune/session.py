@@ -324,6 +324,10 @@ def _connect(
     ray = settings.import_ray()
     host, _, port = address.rpartition(":")
     target = f"{_LITERAL_LOOPBACK}:{port}" if host in _LOOPBACK_NAMES else address
+    # Even with `log_to_driver` off, Ray prints its state when a node dies. A search words that.
+    worker = ray._private.worker
+    stack.callback(setattr, worker, "print_to_stdstream", worker.print_to_stdstream)
+    worker.print_to_stdstream = lambda *_, **__: None
     stack.callback(ray.shutdown)
     try:
         with settings.signals_kept():
