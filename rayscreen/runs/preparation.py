@@ -105,7 +105,8 @@ class Preparation(TableEncoder):
             data = apply_steps(steps, features), target, sample_weight
             scaler = (self.memory or ScalesMemory()).fit(scaler, *data)
             if not steps:
-                self.shares_ = np.bincount(self.encoding_.owners, scaler.shares_)
+                deviations = np.sqrt(np.bincount(self.encoding_.owners, scaler.shares_))
+                self.shares_ = deviations / (deviations.sum() or 1.0)
             steps += scaler.steps_
         self.steps_ = steps
         return self

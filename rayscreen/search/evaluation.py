@@ -335,7 +335,11 @@ def _pooled_scores(
 
 
 def refit(
-    objective: Objective, params: Params, workers: int | None = None, route: Route = "fast"
+    objective: Objective,
+    params: Params,
+    workers: int | None = None,
+    route: Route = "fast",
+    cancel: threading.Event | None = None,
 ) -> Any:
     """A candidate fitted on all the objective's rows."""
     X, y, fit_params = objective.data.X, objective.data.y, objective.data.fit_params
@@ -348,8 +352,8 @@ def refit(
     with own_threads() as threads:
         preprocessing = fit_preprocessing(objective.resolver.assemble(candidate), X, y, fit_params)
         data = _prepare(candidate, *preprocessing.training)
-        fit = model.train(data, TrainContext(threads=workers or threads))
-    if not fit.converged:
+        fit = model.train(data, TrainContext(threads=workers or threads, cancel=cancel))
+    if not (fit.converged or fit.timed_out):
         message = "the refit on all rows stopped before it converged: raise max_iter"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return preprocessing.around(model, data, fit)

@@ -20,9 +20,9 @@ _EXPECTED_SHARE = 0.5  # of all trials: what the best of several branches should
 _EDGE = 0.2  # of a range
 _TRIALS_BEFORE_WIDENING = 4  # fewer would follow a lucky draw
 _WIDER, _WIDEST = 3.0, 50.0  # a range's end moves by the first factor, and in all by the second
-# After a sample: the branches that go on, their trials together, and the factors around their best
-# values within which they search. More rows bear a larger C and gamma.
-_PROMOTED, _PROMOTED_TRIALS, _BELOW, _ABOVE = 3, 6, 1.0, 3.0
+# After a sample: the branches that go on, their trials together, and the factor above their best
+# values up to which they search. More rows bear a larger C and gamma.
+_PROMOTED, _PROMOTED_TRIALS, _ABOVE = 2, 4, 3.0
 
 
 class _Arm:
@@ -75,7 +75,7 @@ class _Arm:
         for name, value in self.best[0].items():
             dimensions[name] = Choices([value])
             if _widens(self.branch.dimensions[name]):
-                dimensions[name] = Range(value / _BELOW, value * _ABOVE, log=True, widen=True)
+                dimensions[name] = Range(value, value * _ABOVE, log=True, widen=True)
         dimensions.pop(SAMPLE, None)
         return _Arm(Branch(dimensions), self._kind, _PROMOTED_TRIALS, self._rng)
 
