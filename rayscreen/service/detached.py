@@ -17,7 +17,7 @@ from rayscreen.runs.interrupts import interrupts
 from rayscreen.search.engines.ray_tune import session
 from rayscreen.search.records import Progress
 from rayscreen.service import submission
-from rayscreen.service.submission import REQUEST, STATUS, Request, SearchStatus, State
+from rayscreen.service.submission import REQUEST, STATUS, SearchStatus, State, Submission
 from rayscreen.system.startup import lasting_objects
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _LOOKS = 10  # between two writes
 class Reporter:
     """The run's observer. Its lines go to the job's log, and its numbers to the status file."""
 
-    def __init__(self, request: Request, path: Path) -> None:
+    def __init__(self, request: Submission, path: Path) -> None:
         self._status = SearchStatus(request.name)
         with suppress(FileNotFoundError, RayscreenError):
             self._status = SearchStatus.parse(path.read_bytes())
@@ -123,14 +123,14 @@ def main() -> int:
 
 def _unpack(logs: Path) -> Path:
     """Move in from the job's working folder, which Ray deletes."""
-    name = submission.checked_name(Request.parse(Path(REQUEST).read_bytes()).name)
+    name = submission.checked_name(Submission.parse(Path(REQUEST).read_bytes()).name)
     (logs / submission.AMONG_LOGS).mkdir(0o700, exist_ok=True)
     return shutil.copytree(Path.cwd(), logs / submission.AMONG_LOGS / name, dirs_exist_ok=True)
 
 
 def _run(folder: Path) -> int:
     os.chdir(folder)
-    request = Request.parse((folder / REQUEST).read_bytes())
+    request = Submission.parse((folder / REQUEST).read_bytes())
     reporter = Reporter(request, folder / STATUS)
     try:
         if request.version != __version__:

@@ -26,7 +26,7 @@ from rayscreen.search.engines.ray_tune.service_record import (
 )
 from rayscreen.service import submission
 from rayscreen.service.dashboard import ACTIVE, Dashboard
-from rayscreen.service.submission import INPUT, REQUEST, RUN, STATUS, Request, SearchStatus
+from rayscreen.service.submission import INPUT, REQUEST, RUN, STATUS, SearchStatus, Submission
 
 if TYPE_CHECKING:
     from rayscreen.runs.folder import RunInfo
@@ -83,7 +83,7 @@ class Searches(ABC):
             raise RayscreenError(f"there is no search {name!r}: `rayscreen status` lists them")
         return statuses[name]
 
-    def download(self, name: str, folder: Path, parts: Collection[str]) -> Request:
+    def download(self, name: str, folder: Path, parts: Collection[str]) -> Submission:
         """Copy the search's `parts`, INPUT or RUN, as they are now."""
         if not self._files(f"{submission.checked_name(name)}/{REQUEST}"):
             raise RayscreenError(f"the job of the search {name!r} has not started")
@@ -92,7 +92,7 @@ class Searches(ABC):
             if not (target.name.startswith(".") and path.startswith(f"{name}/{RUN}/")):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(self._read(path))
-        return Request.parse(self._read(f"{name}/{REQUEST}"))
+        return Submission.parse(self._read(f"{name}/{REQUEST}"))
 
     def submit(self, given: dict[str, Any], name: str | None) -> tuple[str, list["RunInfo"]]:
         """Check what was typed and start it as a job. Returns its name, and what was read."""
@@ -107,7 +107,7 @@ class Searches(ABC):
         with tempfile.TemporaryDirectory() as temporary:
             staged = Path(temporary, "search")
             staged.mkdir()
-            earlier = Request(name) if is_new else self.download(name, staged, (INPUT, RUN))
+            earlier = Submission(name) if is_new else self.download(name, staged, (INPUT, RUN))
             request = _updated(earlier, given)
             typed = {kind: given[kind] for kind in ("data", "space") if kind in given}
             files = _files_among(typed)
@@ -246,7 +246,7 @@ def _reconcile(status: SearchStatus, job: Job | None) -> None:
         status.end("stopped")
 
 
-def _updated(earlier: Request, given: dict[str, Any]) -> Request:
+def _updated(earlier: Submission, given: dict[str, Any]) -> Submission:
     inherited = {key: value for key, value in earlier.given.items() if key not in _NOT_INHERITED}
     reading = inherited.get("reading", {}) | given.get("reading", {})
     copies, originals = (
@@ -254,7 +254,7 @@ def _updated(earlier: Request, given: dict[str, Any]) -> Request:
         for paths in (earlier.copies, earlier.originals)
     )
     options = inherited | given | {"reading": reading}
-    return Request(earlier.name, secrets.token_hex(8), options, copies, originals)
+    return Submission(earlier.name, secrets.token_hex(8), options, copies, originals)
 
 
 def _files_among(typed: dict[str, str]) -> dict[str, Path]:
@@ -266,7 +266,7 @@ def _files_among(typed: dict[str, str]) -> dict[str, Path]:
     return files
 
 
-def _stage(request: Request, files: dict[str, Path], folder: Path) -> None:
+def _stage(request: Submission, files: dict[str, Path], folder: Path) -> None:
     for kind, path in files.items():
         request.copies[kind] = f"{INPUT}/{kind}/{path.name}"  # The name tells a table's format.
         request.originals[kind] = str(path.absolute())

@@ -49,7 +49,7 @@ class _JsonFile:
 
 
 @dataclass
-class Request(_JsonFile):
+class Submission(_JsonFile):
     name: str
     sitting: str = ""  # a random word for each submission, the first or a resume
     given: dict[str, Any] = field(default_factory=dict)

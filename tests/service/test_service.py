@@ -71,7 +71,7 @@ def until(run):
         def look():
             listed = json.loads(run("status", "--json", *where))
             (found,) = (each for each in listed if each["name"] == name)
-            assert condition(found) or found["state"] != "failed", found
+            assert condition(found) or found["state"] != "failed", found["reason"]
             return condition(found) and found
 
         return wait_for(look)
