@@ -26,7 +26,7 @@ _KEPT = 5  # finished trials, by which to judge how much the folds differ
 
 _STANDARD_ERRORS = 2.5
 # A candidate can win back only what the leader loses, however wild its own errors are. So the
-# variance of a gap counts up to this share of the leader's own. At 0.5, races began to lose winners.
+# variance of a gap counts up to this share of the leader's own. At 0.5, more races lost a winner.
 _MOST_VARIANCE = 0.7
 # Folds that differ this much more than their rows explain are unlike: ordered, grouped or in time.
 _UNLIKE_FOLDS = 1.7
