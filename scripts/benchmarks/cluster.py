@@ -69,28 +69,24 @@ def ray_against_local(folder: Path) -> list[Row]:
     return rows
 
 
-def one_against_two_workers(folder: Path) -> list[Row]:
+def one_against_two_workers(folder: Path) -> Iterator[Row]:
     """The same searches on Ray with one worker, with two, and raced on two."""
-    rows = []
     with ray_session(announce=say):
         for workload in abalone_workloads(folder):
             one, two = (measure(workload, "ray", workers) for workers in (1, 2))
             raced = measure(workload, "ray", 2, race=True)
             agreement(workload.name, one.scores, two.scores)
             winner = two.scores[int(np.nanargmax(raced.scores))]
-            rows.append(
-                {
-                    "workload": workload.name,
-                    "one worker, s": one.search,
-                    "two workers, s": two.search,
-                    "speed-up": one.search / two.search,
-                    "raced on two, s": raced.search,
-                    "gain of racing": two.search / raced.search,
-                    "raced winner's loss, %": 100 * (winner / max(two.scores) - 1),
-                    "start-up of two workers, s": two.start_up,
-                }
-            )
-    return rows
+            yield {
+                "workload": workload.name,
+                "one worker, s": one.search,
+                "two workers, s": two.search,
+                "speed-up": one.search / two.search,
+                "raced on two, s": raced.search,
+                "gain of racing": two.search / raced.search,
+                "raced winner's loss, %": 100 * (winner / max(two.scores) - 1),
+                "start-up of two workers, s": two.start_up,
+            }
 
 
 def service(folder: Path) -> Iterator[Row]:

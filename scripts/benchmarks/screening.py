@@ -48,7 +48,7 @@ REUSE_STAGES = {
     "cold with screening, ms": Stage(False, True, False),
     "from the store, ms": STAGES["+ set aside"],
 }
-REUSE_ROWS, REUSE_CANDIDATES = 1000, 40
+REUSE_ROWS, REUSE_CANDIDATES = 1000, 30
 
 
 def screening(folder: Path) -> Iterator[Row]:

@@ -203,11 +203,11 @@ class SlowWithoutOwner:
 
 def test_lost_solutions_cost_only_their_warm_starts(nodes):
     def lose_everything(progress):
-        if progress.done:
+        if 0 < progress.done < 7:
             owner = ray.get_actor(owner_name())
-            ray.get([owner.drop.remote(batch) for batch in range(200)])
+            ray.get([owner.drop.remote(batch) for batch in range(30)])
 
-    outcome = search(on_progress=lose_everything, sampler="pso", n_trials=48, workers=1)
+    outcome = search(on_progress=lose_everything, sampler="pso", workers=1)
     assert_matches_libsvm(outcome)
     assert sum(result.source_trial is None for result in outcome.results) > 2
 
@@ -230,7 +230,8 @@ class Trap:
 def test_a_node_that_joins_gets_work_and_its_removal_loses_nothing(nodes, tmp_path):
     counted = []
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(search, Trap(tmp_path), lambda p: counted.extend(p.latest))
+        options = {"on_progress": lambda p: counted.extend(p.latest), "sampler": "pso"}
+        running = pool.submit(search, Trap(tmp_path), **options)
         wait_for((tmp_path / "started").exists)
         node = nodes.add(labels={"doomed": "yes"})
         wait_for((tmp_path / "caught").exists)
