@@ -174,7 +174,7 @@ def part(function: Callable[..., Any]) -> Any:
 
 def leaf(function: Callable[..., Any]) -> Any:
     """What is built into its compiled callers. It allocates nothing, so counts no references."""
-    return numba.njit(function, no_cpython_wrapper=True, _nrt=False, **_FLAGS)
+    return numba.njit(function, no_cpython_wrapper=True, forceinline=True, _nrt=False, **_FLAGS)
 
 
 _SAME_SIZE = {types.float32: types.int32, types.int32: types.float32}

@@ -19,6 +19,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 intrinsic: Any = extending.intrinsic  # its own annotations do not fit how intrinsics are called
 
 LINE_BYTES = 64
+SQUARE = 8
 _INDEX = ir.IntType(32)
 
 
@@ -201,6 +202,36 @@ def _writer(adds: bool) -> Any:
 
 # Both take (array, index, lanes), and stop at the end of the array's last axis.
 store, add_to = _writer(adds=False), _writer(adds=True)
+
+
+@intrinsic
+def reflect(_: Any, array: Any, index: Any) -> Any:
+    """Copy the square of side `SQUARE` at array[i, j], transposed, to array[j, i]."""
+    lanes = Lanes(array.dtype, SQUARE)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def row(first: Any, k: int, column: Any) -> Any:
+            at = context.make_tuple(builder, index, [builder.add(first, first.type(k)), column])
+            return _address(context, builder, signature.args, (arguments[0], at), lanes)[0]
+
+        i, j = cgutils.unpack_tuple(builder, arguments[1])
+        rows, order = [builder.load(row(i, k, j), align=1) for k in range(SQUARE)], range(SQUARE)
+        for bit in (4, 2, 1):  # swap this bit between an entry's row and its column
+            rows = [
+                builder.shuffle_vector(
+                    rows[k & ~bit],
+                    rows[k | bit],
+                    ir.VectorType(_INDEX, SQUARE)(
+                        [(n & ~bit | k & bit) + SQUARE * bool(n & bit) for n in order]
+                    ),
+                )
+                for k in order
+            ]
+        for k in order:
+            builder.store(rows[k], row(j, k, i), align=1)
+        return context.get_dummy_value()
+
+    return types.none(array, index), generate
 
 
 @intrinsic

@@ -13,6 +13,7 @@ import numpy as np
 
 from rayscreen.compiled.jit import brief, compiled, leaf
 from rayscreen.compiled.lanes import (
+    SQUARE,
     add_to,
     any_below,
     barrier,
@@ -21,6 +22,7 @@ from rayscreen.compiled.lanes import (
     lane_count,
     load,
     put,
+    reflect,
     root,
     store,
     total,
@@ -39,9 +41,11 @@ from rayscreen.system.threads import in_parts, own_threads, threads_for
 
 _GROUP = 4  # rows of a tile
 _STRIP = 32  # panels, which stay in the cache while the rows pass
+_BAND = 64  # rows whose strip is still in the cache when it is mirrored
 _TILE_ROWS = 256
 _TILE_ENTRIES = 1 << 18
 _PREDICTED_ROWS = 1024
+_LONGEST_CALL = 50e6  # nanoseconds, during which Ctrl-C must wait
 _FEW_FEATURES = 6  # up to here, differences cost less than guarding a cusp from dot products
 _LN2 = math.log(2)
 
@@ -58,15 +62,6 @@ DOUBLE = Precision(np.float64, 64.0, 8)
 SINGLE = Precision(np.float32, 0.0, 1)
 # Up to twice as fast as SINGLE, with two to ten times its rounding error.
 QUICK = Precision(np.float32, 16.0, 8)
-
-
-@compiled
-def _mirror(square: Array, start: int, stop: int) -> None:
-    """Copy rows start to stop, from column `stop` on, into the columns that mirror them."""
-    for j in range(stop, len(square)):
-        target = square[j, start:stop]
-        for i in range(len(target)):
-            target[i] = square[np.uint64(start + i), np.uint64(j)]
 
 
 @compiled
@@ -134,19 +129,19 @@ class Tiles:
                 out[i : i + step] = self.plain.rows(A[i : i + step])
 
     def fill_own(self, out: Array) -> None:
-        """out[:] = K(points[:len(out)], points), by symmetry where an entry is costly."""
+        """out[:] = K(points[:len(out)], points), by symmetry."""
         count = len(out)
-        if self.plain is not None or self._row_cost < 1.5 * self.size:
+        if self.plain is not None:
             return self.fill(self.points[:count], out)
-        strips = iter(range(0, count, _TILE_ROWS))
+        rows, cost = _pack(self.points[:count], _GROUP), count * self._row_cost
+        shares = threads_for(count, self._row_cost, self.threads) * (1 + int(cost / _LONGEST_CALL))
+        waiting = iter(range(shares))
 
-        def take_strips(*_: int) -> None:
-            for i in strips:
-                stop = min(i + _TILE_ROWS, count)
-                self._fill(self.points[i:stop], out[i:stop], i)
-                _mirror(out, i, stop)
+        def take_shares(*_: int) -> None:
+            for share in waiting:
+                fill_tiles(rows, self._panels, self._metric, out, True, (share, shares))
 
-        in_parts(take_strips, count, self._row_cost, self.threads)
+        in_parts(take_shares, count, self._row_cost, self.threads)
 
     def accumulate(self, A: Points, weights: Array, out: Array) -> None:
         """out += weights.T @ K(A, points), without storing K. `out` is float64, (k, points)."""
@@ -183,9 +178,8 @@ class Tiles:
         for other in totals[1:]:
             out += other
 
-    def _fill(self, A: Array, out: Array, first: int = 0) -> None:
-        rows = _pack(A, _GROUP)
-        fill_tiles(rows, self._panels, self._metric, out, first // self._panels.shape[2])
+    def _fill(self, A: Array, out: Array) -> None:
+        fill_tiles(_pack(A, _GROUP), self._panels, self._metric, out, False, (0, 1))
 
 
 def _factor(kernel: Kernel) -> float:
@@ -363,20 +357,41 @@ def _entries(exponent: Any, smooth: bool) -> Any:
 
 
 @compiled
-def fill_tiles(rows: Array, panels: Array, metric: _Metric, out: Array, start: int) -> None:
-    """out[:] = K(rows, panels), from the panel `start` on."""
+def fill_tiles(
+    rows: Array, panels: Array, metric: _Metric, out: Array, mirrored: bool, share: tuple[int, int]
+) -> None:
+    """out[:] = K(rows, panels), for the share[0]-th of every share[1] bands of rows.
+
+    If `mirrored`, the rows are the first columns, and a band also fills the entries that mirror it.
+    """
     width = panels.shape[2]
     tiles = np.empty((_GROUP, _STRIP, width), rows.dtype)
-    for first in range(start, len(panels), _STRIP):
-        stop = min(first + _STRIP, len(panels))
-        for group in range(len(rows)):
-            _distances(rows, group, panels, first, stop, metric, tiles)
-            for i in range(min(_GROUP, len(out) - _GROUP * group)):
-                row = _GROUP * group + i
-                if metric.nu == 1.5:  # LLVM would leave this test inside the loop
-                    _store_row(tiles, i, first, stop, out, row, True)
-                else:
-                    _store_row(tiles, i, first, stop, out, row, False)
+    for top in range(share[0] * _BAND, len(out), share[1] * _BAND):
+        bottom = min(top + _BAND, len(out))
+        for first in range(top // width if mirrored else 0, len(panels), _STRIP):
+            stop = min(first + _STRIP, len(panels))
+            for group in range(top // _GROUP, -(-bottom // _GROUP)):
+                _distances(rows, group, panels, first, stop, metric, tiles)
+                for i in range(min(_GROUP, len(out) - _GROUP * group)):
+                    row = _GROUP * group + i
+                    if metric.nu == 1.5:  # LLVM would leave this test inside the loop
+                        _store_row(tiles, i, first, stop, out, row, True)
+                    else:
+                        _store_row(tiles, i, first, stop, out, row, False)
+            if mirrored:
+                _mirror(out, top, max(first * width, bottom), min(stop * width, len(out)))
+
+
+@leaf
+def _mirror(out: Array, top: int, start: int, stop: int) -> None:
+    """Copy a band's columns from `start` to `stop` into the rows that mirror them."""
+    whole = stop - stop % SQUARE
+    for j in range(start, whole, SQUARE):
+        for i in range(top, top + _BAND, SQUARE):
+            reflect(out, (i, j))
+    for j in range(max(start, whole), stop):
+        for i in range(top, top + _BAND):
+            out[j, i] = out[i, j]
 
 
 @leaf

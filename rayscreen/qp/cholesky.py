@@ -42,8 +42,10 @@ def extend(Q: Array, rows: Array, penalty: Array, lines: Array, known: int) -> b
                 for lane in range(0, width, 4):
                     count = min(_CHUNK, column - first)
                     _subtract(lines, own + column + lane, own + first, other + first, lane, count)
-            if not _divide(lines, own + column, other + column):
-                return False
+            if earlier < panel:
+                _times_inverse(lines, own + column, other + column + width)
+        if not _divide(lines, own + corner, own + corner):
+            return False
         _divide(lines, own + corner + width, own + corner)
     return True
 
@@ -85,6 +87,21 @@ def _subtract(lines: Array, target: int, own: int, other: int, lane: int, count:
 
 
 @leaf
+def _times_inverse(lines: Array, target: int, inverse: int) -> None:
+    """As `_divide`, by the stored D⁻ᵀ. A line needs only those before it, so the last go first."""
+    for j in range(lines.shape[1] - 4, -1, -4):
+        t0 = t1 = t2 = t3 = zeros(lines)
+        for k in range(j + 4):
+            z, row = load(lines, (target + k, 0)), inverse + j
+            t0, t1 = t0 + z * each(lines, (row, k)), t1 + z * each(lines, (row + 1, k))
+            t2, t3 = t2 + z * each(lines, (row + 2, k)), t3 + z * each(lines, (row + 3, k))
+        put(lines, (target + j, 0), t0)
+        put(lines, (target + j + 1, 0), t1)
+        put(lines, (target + j + 2, 0), t2)
+        put(lines, (target + j + 3, 0), t3)
+
+
+@leaf
 def _divide(lines: Array, target: int, diagonal: int) -> bool:
     """Multiply a square block by D⁻ᵀ, for a diagonal block D of L. If it is D, factorise it."""
     width = lines.shape[1]
@@ -116,12 +133,31 @@ def substitute(lines: Array, x: Array) -> None:
         rest = load(x, (corner,)) - _combine(lines, own, x, np.int64(0), corner)
         for j in range(width):
             x[np.uint64(corner + j)] = total(load(lines, (own + corner + width + j, 0)) * rest)
-    for corner in range(len(x) - width, -1, -width):
-        own = _first_line(corner // width, width)
-        solved = _combine(lines, own + corner + width, x, corner, width)
-        put(x, (corner,), solved)
-        for j in range(corner):
-            x[np.uint64(j)] -= total(load(lines, (own + j, 0)) * solved)
+    # Four panels at a time, as summing a line's lanes costs more than multiplying them.
+    for end in range(len(x) // width, 0, -4):
+        begin = max(end - 4, 0)
+        for panel in range(end - 1, begin - 1, -1):
+            own, corner = _first_line(panel, width), panel * width
+            solved = _combine(lines, own + corner + width, x, corner, width)
+            put(x, (corner,), solved)
+            for j in range(begin * width, corner):
+                x[np.uint64(j)] -= total(load(lines, (own + j, 0)) * solved)
+        if begin:
+            _subtract_four(lines, x, begin)
+
+
+@leaf
+def _subtract_four(lines: Array, x: Array, panel: int) -> None:
+    """Take the solved part of x in four panels from all of x before them."""
+    width = lines.shape[1]
+    corner, first, second = panel * width, _first_line(panel, width), _first_line(panel + 1, width)
+    third, fourth = _first_line(panel + 2, width), _first_line(panel + 3, width)
+    x0, x1 = load(x, (corner,)), load(x, (corner + width,))
+    x2, x3 = load(x, (corner + 2 * width,)), load(x, (corner + 3 * width,))
+    for j in range(corner):
+        pull = load(lines, (first + j, 0)) * x0 + load(lines, (second + j, 0)) * x1
+        pull = pull + load(lines, (third + j, 0)) * x2 + load(lines, (fourth + j, 0)) * x3
+        x[np.uint64(j)] -= total(pull)
 
 
 @leaf

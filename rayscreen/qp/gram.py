@@ -25,7 +25,7 @@ from rayscreen.errors import RayscreenError
 from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.cholesky import storage_shape
 from rayscreen.qp.problem import Array, Entries, Method, Problem
-from rayscreen.qp.smo import MAX_BLOCK
+from rayscreen.qp.smo import MAX_BLOCK, PADDING
 from rayscreen.qp.working_set import BlockMethod
 from rayscreen.system.threads import in_parts
 
@@ -138,7 +138,8 @@ class MatrixGram(ABC):
         return None
 
     def room(self, rows: int, factorises: bool = True, matrix: Array | None = None) -> Entries:
-        scratch = self.scratch("set", (min(rows, tuned.LARGEST_COPY),) * 2)
+        side = min(rows, tuned.LARGEST_COPY)
+        scratch = self.scratch("set", (side, side + PADDING))
         lines = self.scratch("factor", storage_shape(rows * factorises, self.dtype))
         traits = self.diagonal, self.typical or 1.0, float(self.roundoff), self.noise
         memory = self._last, self._product, self._summed, scratch, lines

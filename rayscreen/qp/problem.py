@@ -30,7 +30,7 @@ class Entries(NamedTuple):
     last: Array  # the vector that was last multiplied
     product: Array  # last @ matrix
     summed: Array  # one number: the squares of all weights that went into `product`
-    scratch: Array  # square room for a working set's Q
+    scratch: Array  # room for a working set's Q
     lines: Array  # room for a Cholesky factor
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayscreen.compiled.jit import compiled, leaf, part, reinterpret
-from rayscreen.compiled.tiles import add_rows, gather
+from rayscreen.compiled.tiles import add_rows
 from rayscreen.qp import thresholds as tuned
-from rayscreen.qp.optimality import assign, clip, fall_offset, measure, rise_offset, working_set
+from rayscreen.qp.optimality import BLOCKED, assign, clip, fall_offset, measure, rise_offset, working_set
 from rayscreen.qp.problem import Array
 
 # An argmax does not vectorise, but an integer maximum does, and positive floats sort as their
@@ -19,6 +19,7 @@ from rayscreen.qp.problem import Array
 MAX_BLOCK = 1 << 14
 _INDEX = MAX_BLOCK - 1
 _FLAT = 1e-12
+PADDING = 16  # of a copied row, as the entries that vector instructions leave over cost the most
 
 
 class Subproblem(NamedTuple):
@@ -39,7 +40,27 @@ class Selection(NamedTuple):
     guide: Array  # the residual by which the first set is chosen
     extra: int  # about how many others. With 0 the set is the whole block
     used: Array  # is marked for each sample that a set held
-    scratch: Array  # square room for a set's Q, left alone if `extra` is 0
+    scratch: Array  # room for a set's Q with padded rows, left alone if `extra` is 0
+
+
+class Origin(NamedTuple):
+    """The Q from which a working set's rows are copied when a step first needs them."""
+
+    Q: Array
+    rows: Array
+    missing: Array
+    span: int  # the set's size, or that of its rows with their padding
+
+
+@leaf
+def _fetch(Q: Array, origin: Origin, i: int) -> None:
+    if origin.missing[i]:
+        origin.missing[i] = False
+        source, target, rows = origin.Q[origin.rows[i]], Q[i], origin.rows
+        for k in range(len(rows)):
+            target[k] = source[np.uint64(rows[k])]
+        for k in range(len(rows), origin.span):
+            target[k] = 0
 
 
 @leaf
@@ -54,15 +75,17 @@ def _room(a: float, limit: float, epsilon: float) -> float:
 
 
 @part
-def _rates(block: Subproblem, tol: float) -> Any:
+def _rates(block: Subproblem, span: int, tol: float) -> Any:
     """Residuals and offsets in Q's precision: in units of `tol`, from the tube's nearer edge.
 
     The values that matter are then near one, so float32 resolves them at any scale and any ε.
     """
     Q, residual, a, lo, hi, epsilon, _ = block
     m = len(a)
-    r, rise, fall = np.empty(m, Q.dtype), np.empty(m, Q.dtype), np.empty(m, Q.dtype)
+    r, rise, fall = np.empty(span, Q.dtype), np.empty(span, Q.dtype), np.empty(span, Q.dtype)
     edge = np.empty(m)
+    for k in range(m, span):
+        r[k], rise[k], fall[k] = 0, -BLOCKED, BLOCKED
     for k in range(m):
         edge[k] = epsilon if residual[k] > 0 else -epsilon
         r[k] = (residual[k] - edge[k]) / tol
@@ -77,19 +100,21 @@ def _offsets(edge: float, a: float, lo: float, hi: float, epsilon: float, tol: f
 
 
 @part
-def pair_steps(block: Subproblem, tol: float, limit: int) -> int:
+def pair_steps(block: Subproblem, origin: Origin, tol: float, limit: int) -> int:
     """Improve `a` in place, keeping Σa, until it meets (2) to `tol`. Returns the steps taken."""
     Q, _, a, lo, hi, epsilon, _ = block
-    m, real = len(a), Q.dtype.type
-    r, rise, fall, edge = _rates(block, tol)
+    m, real = origin.span, Q.dtype.type
+    r, rise, fall, edge = _rates(block, m, tol)
     i: Any = 0
     half, largest = np.empty(m, Q.dtype), real(1e-30)
     for k in range(m):
-        half[k] = Q[k, k] / 2
+        row = origin.rows[k if k < len(a) else 0]
+        half[k] = origin.Q[row, row] / 2
         largest = half[k] if half[k] > largest else largest
         i = k if r[k] + rise[k] > r[i] + rise[i] else i
     zero = real(0)
     for step in range(limit):
+        _fetch(Q, origin, i)
         top, own = r[i] + rise[i], half[i]
         flat = real(_FLAT) * (own if own > zero else largest)
         best, widest = np.int32(0), np.int32(0)
@@ -103,6 +128,7 @@ def pair_steps(block: Subproblem, tol: float, limit: int) -> int:
         if not reinterpret(np.int32(widest)) > 1:
             return step
         j = best & _INDEX
+        _fetch(Q, origin, j)
         stop_i, stop_j = _room(a[i], hi[i], epsilon), _room(a[j], lo[j], epsilon)
         room_i, room_j = stop_i - a[i], a[j] - stop_j
         bend = 2 * clip(own + half[j] - Q[i, j], flat, np.inf)
@@ -127,12 +153,13 @@ def pair_steps(block: Subproblem, tol: float, limit: int) -> int:
 
 
 @part
-def single_steps(block: Subproblem, tol: float, limit: int) -> int:
+def single_steps(block: Subproblem, origin: Origin, tol: float, limit: int) -> int:
     """As `pair_steps`, for problems without the equality."""
     Q, _, a, lo, hi, epsilon, _ = block
-    m, real = len(a), Q.dtype.type
-    r, rise, fall, edge = _rates(block, tol)
+    m, real = origin.span, Q.dtype.type
+    r, rise, fall, edge = _rates(block, m, tol)
     i, moved = 0, real(0)
+    _fetch(Q, origin, i)
     for step in range(limit):
         best: Any = np.int32(0)
         for k in range(m):
@@ -144,6 +171,7 @@ def single_steps(block: Subproblem, tol: float, limit: int) -> int:
         up, down = r[i] + rise[i], -r[i] - fall[i]
         if not (up > 0.5 or down > 0.5):
             return step
+        _fetch(Q, origin, i)
         old, stride = a[i], tol / clip(Q[i, i], 1e-300, np.inf)
         if up > down:
             a[i] = clip(old + up * stride, old, _room(old, hi[i], epsilon))
@@ -190,27 +218,31 @@ def descend(block: Subproblem, selection: Selection, tol: float, limit: int) -> 
             return steps, violation <= tol
         wanted = int(extra + tuned.INNER_EXTRA_A_FREE * free) * (2 if first else 1)
         if extra == 0 or free + wanted + 2 > min(tuned.WORTH_COPYING * m, len(scratch)):
-            rows, entries, share = _every_row(m), Q, (tuned.FIRST_INNER_TOL if extra else 0.0)
+            rows, share = _every_row(m), (tuned.FIRST_INNER_TOL if extra else 0.0)
         else:
             estimate = guide if first else residual
             rows = working_set(a, estimate, lo, hi, epsilon, wanted, np.bool_(True))
-            entries = scratch.reshape(-1)[: len(rows) ** 2].reshape(len(rows), len(rows))
-            gather(Q, rows, rows, entries)
             share = tuned.FIRST_INNER_TOL if first else tuned.INNER_TOL
         goal = share * violation
         goal = goal if goal > tuned.NEAR_TOL * tol else tuned.FINAL_TOL * tol
         size = len(rows)
+        span, entries, missing = -(-size // PADDING) * PADDING, Q, np.empty(size, np.bool_)
+        copied = size < m or (extra > 0 and size <= tuned.WORTH_PADDING)
+        if copied:
+            entries = scratch.reshape(-1)[: size * span].reshape(size, span)
+        origin = Origin(Q, rows, missing, span if copied else size)
         r, x, low, high = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
         for k, row in enumerate(rows):
             r[k], x[k], low[k], high[k], used[row] = residual[row], a[row], lo[row], hi[row], True
+            missing[k] = copied
         inner = Subproblem(entries, r, x, low, high, epsilon, equality)
         # Single steps crawl between rows that are nearly equal, which one pair step settles.
         spell = (1 if crawled else tuned.SINGLE_SWEEPS) * size + tuned.FEW_SAMPLES
         most = limit - steps if equality else min(limit - steps, spell)
         if equality or crawled:
-            count = pair_steps(inner, goal, most)
+            count = pair_steps(inner, origin, goal, most)
         else:
-            count = single_steps(inner, goal, most)
+            count = single_steps(inner, origin, goal, most)
         for k, row in enumerate(rows):
             target[row] = x[k]
         move(block, target)

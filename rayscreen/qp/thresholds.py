@@ -102,6 +102,7 @@ OVERSHOOT = 1.3  # stepping past a pair's minimum saves steps, and at 2 would ga
 SINGLE_SWEEPS = 8  # single steps a sample, after which pair steps get a turn
 INNER_EXTRA_A_FREE = 0.25  # further samples in a set within a set, for each free one
 LARGEST_COPY = 4096  # a larger set within a set fits no cache either
+WORTH_PADDING = 256  # rows up to which a whole block is copied for that alone
 WORTH_COPYING = 0.6  # of a block; a larger set saves too little on each step
 
 

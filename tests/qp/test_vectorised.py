@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from rayscreen.compiled.tiles import add_rows
-from rayscreen.qp.smo import Subproblem, pair_steps
+from rayscreen.qp.smo import Origin, Subproblem, pair_steps
 
 
 def code_of(loop, *arguments):
@@ -24,7 +24,8 @@ def code_of(loop, *arguments):
 
 def test_pair_steps_and_row_sums_use_vector_instructions():
     Q, ones = np.eye(4, dtype=np.float32), np.ones(4)
-    steps = code_of(pair_steps, Subproblem(Q, ones, 0 * ones, -ones, ones, 0.1, True), 0.1, 1)
+    block = Subproblem(Q, ones, 0 * ones, -ones, ones, 0.1, True)
+    steps = code_of(pair_steps, block, Origin(Q, np.arange(4), np.zeros(4, bool), 4), 0.1, 1)
     assert re.search(r"fdiv [\w ]*<\d+ x float>", steps)
     assert re.search(r"fmul [\w ]*<\d+ x float>", steps)
     assert re.search(r"fmul [\w ]*<\d+ x double>", code_of(add_rows, Q, np.arange(4), ones, ones))
