@@ -7,7 +7,7 @@ stands for the same value in every lane.
 
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ SQUARE = 8
 _INDEX = ir.IntType(32)
 
 
+@cache
 def lane_count(dtype: Any) -> int:
     return LINE_BYTES // np.dtype(dtype).itemsize
 

@@ -117,7 +117,7 @@ class Tiles:
             self._row_cost = self.size * entry_cost(kernel, points, precision)
 
     def fill(self, A: Points, out: Array) -> None:
-        """out[:] = K(A, points)."""
+        """out[:] = K(A, points). Further columns, up to whole lanes, are padding."""
         if self.plain is None:
             in_parts(
                 lambda i, j: self._fill(A[i:j], out[i:j]), len(A), self._row_cost, self.threads
@@ -126,7 +126,7 @@ class Tiles:
         step = max(32, _TILE_ENTRIES // self.size)
         with np.errstate(over="ignore"):
             for i in range(0, A.shape[0], step):
-                out[i : i + step] = self.plain.rows(A[i : i + step])
+                out[i : i + step, : self.size] = self.plain.rows(A[i : i + step])
 
     def fill_own(self, out: Array) -> None:
         """out[:] = K(points[:len(out)], points), by symmetry."""
@@ -134,6 +134,8 @@ class Tiles:
         if self.plain is not None:
             return self.fill(self.points[:count], out)
         rows, cost = _pack(self.points[:count], _GROUP), count * self._row_cost
+        if cost < _LONGEST_CALL and self.threads == 1:
+            return fill_tiles(rows, self._panels, self._metric, out, True, (0, 1))
         shares = threads_for(count, self._row_cost, self.threads) * (1 + int(cost / _LONGEST_CALL))
         waiting = iter(range(shares))
 
@@ -218,24 +220,31 @@ def place(kernel: Kernel, points: Points, centre: Array | None, dtype: Any) -> P
         return np.multiply(centred, scale, out=np.empty(points.shape, dtype), casting="same_kind")
 
 
-def expand(kernel: Kernel, vectors: Points, weights: Array, X: Points) -> Array:
+def expand(kernel: Kernel, vectors: Points, weights: Points, X: Points) -> Array:
     """K(X, vectors) @ weights in float64, on every usable core."""
     centre = origin(kernel, vectors)
     placed = place(kernel, vectors, centre, np.float64)
-    weights = np.array(weights, np.float64, order="F")
+    if not is_sparse(weights):
+        weights = np.array(weights, np.float64, order="F")
     outputs = np.empty((X.shape[0], weights.shape[1]))
+    step = _BAND if is_sparse(weights) else _PREDICTED_ROWS
 
     def expand_rows(start: int, stop: int) -> None:
-        for i in range(start, stop, _PREDICTED_ROWS):
-            rows = X[i : min(i + _PREDICTED_ROWS, stop)]
+        for i in range(start, stop, step):
+            rows = X[i : min(i + step, stop)]
             rows = type(vectors)(rows) if is_sparse(vectors) else dense(rows)
-            totals = np.zeros((weights.shape[1], rows.shape[0]))
             tiles = Tiles(kernel, place(kernel, rows, centre, np.float64), DOUBLE, 1)
-            tiles.accumulate(placed, weights, totals)
+            if is_sparse(weights):
+                entries = np.empty((weights.shape[0], tiles.size))
+                tiles.fill(placed, entries)
+                totals = weights.T @ entries
+            else:
+                totals = np.zeros((weights.shape[1], tiles.size))
+                tiles.accumulate(placed, weights, totals)
             outputs[i : i + rows.shape[0]] = totals.T
 
     with own_threads() as threads:
-        in_parts(expand_rows, X.shape[0], len(weights) * (1 + X.shape[1] / 20), threads)
+        in_parts(expand_rows, X.shape[0], weights.shape[0] * (1 + X.shape[1] / 20), threads)
     return outputs
 
 

@@ -14,6 +14,7 @@ from rayscreen.system import startup  # noqa: F401  (frees the locks of a forked
 _WORTH_CALLING = 20_000
 _WORTH_LOADING = 30_000_000
 _TILE_ENTRIES = 1 << 16
+_MANY_OUTPUTS = 45  # the pairs of ten classes
 _KERNEL_OPERATIONS = 10  # what one kernel value costs, besides its distance
 
 
@@ -41,15 +42,25 @@ class Expansion:
         if n_rows >= 32 and n_rows * n_vectors > worth and self.kernel.type.compiled:
             from rayscreen.compiled.tiles import expand
 
-            return expand(self.kernel, self.vectors, self.weights, X) + self.intercepts
+            return expand(self.kernel, self.vectors, self._weights, X) + self.intercepts
         step = max(16, X.shape[1] // 2, _TILE_ENTRIES // n_vectors)
         if n_rows <= step:
-            return self._prepared.rows(X) @ self.weights + self.intercepts
+            return self._prepared.rows(X) @ self._weights + self.intercepts
         tiles = (self._prepared.rows(X[i : i + step]) for i in range(0, n_rows, step))
-        return np.concatenate([tile @ self.weights for tile in tiles]) + self.intercepts
+        return np.concatenate([tile @ self._weights for tile in tiles]) + self.intercepts
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def _weights(self) -> Any:
+        """Sparse with many classes, as a vector serves only its own class's pairs."""
+        weights = self.weights
+        if weights.shape[1] < _MANY_OUTPUTS or np.count_nonzero(weights) > weights.size / 4:
+            return weights
+        from scipy.sparse import csc_array  # slow to import
+
+        return csc_array(weights)
 
     @cached_property  # pickles of 0.1.0 hold an outdated one as `_columns`
     def _prepared(self) -> KernelColumns:

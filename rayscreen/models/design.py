@@ -7,11 +7,11 @@ import numpy as np
 from rayscreen.compiled.tiles import DOUBLE, QUICK, SINGLE, Precision, is_compiled
 from rayscreen.deploy.kernel import Array, Kernel
 from rayscreen.deploy.machine import Expansion
-from rayscreen.models.training import TrainingSet
+from rayscreen.models.training import TrainContext, TrainingSet
 from rayscreen.qp.gram import Buffers, MatrixGram, Sample, kernel_gram
 from rayscreen.qp.linear import FactorGram
 from rayscreen.qp.problem import Gram, Solution
-from rayscreen.qp.thresholds import TINY
+from rayscreen.qp.thresholds import MOSTLY_FREE, PATH_MATRIX_BYTES, SMALL_MATRIX_BYTES, TINY
 
 _SINGLE_ROUNDING = 2.0**-24
 
@@ -29,18 +29,38 @@ def precision_for(kernel: Kernel, sample: Sample, bound: Array, tol: float) -> P
     return QUICK if noise <= tol / 2 and is_compiled(kernel, sample.points) else SINGLE
 
 
+def worth_storing(C: float, bound: Array, context: TrainContext) -> float:
+    """The `worth` of a kernel matrix, from a search's plans and the neighbour."""
+    start = context.starts[0] if context.starts else None
+    if (
+        start is not None
+        and start.a.shape == bound.shape
+        and 16 * len(bound) ** 2 > SMALL_MATRIX_BYTES
+    ):
+        shares = np.abs(start.a) / bound
+        if np.mean((shares > 0) & (shares < 0.999 * shares.max())) > MOSTLY_FREE:
+            return math.inf
+    return PATH_MATRIX_BYTES if context.path_end and context.path_end > C else 0.0
+
+
 class Design:
     """A kernel on a sample: as a factor if it is linear, else as a matrix."""
 
     def __init__(
-        self, kernel: Kernel, sample: Sample, precision: Precision, buffers: Buffers, threads: int
+        self,
+        kernel: Kernel,
+        sample: Sample,
+        precision: Precision,
+        buffers: Buffers,
+        threads: int,
+        worth: float = 0.0,
     ) -> None:
         self.sample = sample
         self.gram: Gram
         if kernel.name == "linear":
             self.gram = FactorGram(sample.points[: sample.size])
         else:
-            self.gram = kernel_gram(kernel, sample, precision, buffers, threads)
+            self.gram = kernel_gram(kernel, sample, precision, buffers, threads, worth)
 
     def held_out(self, solution: Solution) -> Array:
         """The solution's function on the held-out rows."""

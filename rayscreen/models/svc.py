@@ -12,7 +12,7 @@ from rayscreen.compiled.tiles import Precision
 from rayscreen.deploy.kernel import Array, Kernel
 from rayscreen.deploy.machine import Expansion
 from rayscreen.models.base import PairwiseClassifier
-from rayscreen.models.design import Design, precision_for
+from rayscreen.models.design import Design, precision_for, worth_storing
 from rayscreen.models.training import Fit, LazyMachine, TrainContext, TrainingSet, stacked
 from rayscreen.qp.gram import Buffers, Sample, stored_gram
 from rayscreen.qp.problem import Problem, Solution, Start, Terms
@@ -114,7 +114,8 @@ class SVC(PairwiseClassifier):
                 lambda: _submatrices(kernel, data, pairs, precision, context),
             ).solve(terms, options, start)
         else:
-            designs = _designs(kernel, data, pairs, precision, context)
+            worth = worth_storing(self.C, np.abs(edge), context)
+            designs = _designs(kernel, data, pairs, precision, worth, context)
             apart, held_out = self._solve_apart(terms, pairs, designs, start, context)
             solved = Joined.of(apart, held_out)
 
@@ -201,23 +202,31 @@ def _submatrices(
 
 
 def _designs(
-    kernel: Kernel, data: TrainingSet, pairs: _Pairs, precision: Precision, context: TrainContext
+    kernel: Kernel,
+    data: TrainingSet,
+    pairs: _Pairs,
+    precision: Precision,
+    worth: float,
+    context: TrainContext,
 ) -> Iterable[Design]:
     """Each pair's kernel matrix; kept for the next C if they all fit."""
     sizes, workspace, key = pairs.sizes, context.workspace, ("pairs", data, kernel, precision)
     columns = sizes + data.sample.points.shape[0] - data.sample.size
     entries = sizes @ columns + sizes @ sizes + 2 * columns.sum() * data.X.shape[1]
     separate = len(sizes) > 1 and 8 * entries <= workspace.buffers.budget
+    kept_all = separate or len(sizes) == 1
 
     def build() -> Iterator[Design]:
         for span in pairs.spans:
             rows = pairs.rows[span]
             buffers = Buffers(workspace.buffers.budget) if separate else workspace.buffers
             sample = data.sample if len(sizes) == 1 else _subsample(kernel, data, rows)
-            yield Design(kernel, sample, precision, buffers, context.threads)
+            yield Design(
+                kernel, sample, precision, buffers, context.threads, worth if kept_all else 0.0
+            )
 
     # Even an empty entry replaces the last matrix, whose buffers are about to be overwritten.
-    kept = workspace.get(key, lambda: list(build()) if separate or len(sizes) == 1 else [])
+    kept = workspace.get(key, lambda: list(build()) if kept_all else [])
     return kept or build()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 
 from rayscreen.models.base import ScreenedEstimator
-from rayscreen.models.design import Design, expansion, precision_for
+from rayscreen.models.design import Design, expansion, precision_for, worth_storing
 from rayscreen.models.training import Fit, LazyMachine, TrainContext, TrainingSet
 from rayscreen.qp.problem import Problem
 
@@ -55,10 +55,12 @@ class SVR(RegressorMixin, ScreenedEstimator):
         data = self._merged(data)[0]
         bound = self.C * data.weights
         precision = precision_for(kernel, data.sample, bound, self._tolerance(data.spread))
-        design = workspace.get(
-            ("kernel", data, kernel, precision),
-            lambda: Design(kernel, data.sample, precision, workspace.buffers, context.threads),
-        )
+
+        def build() -> Design:
+            worth = worth_storing(self.C, bound, context)
+            return Design(kernel, data.sample, precision, workspace.buffers, context.threads, worth)
+
+        design = workspace.get(("kernel", data, kernel, precision), build)
         equality = bool(self.fit_intercept)
         problem = Problem(design.gram, data.y, float(self.epsilon), -bound, bound, equality)
         solution = self._solve(problem, context, spread=data.spread)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rayscreen.compiled.jit import brief
-from rayscreen.compiled.lanes import LINE_BYTES
+from rayscreen.compiled.lanes import LINE_BYTES, lane_count
 from rayscreen.compiled.tiles import (
     QUICK,
     Precision,
@@ -38,10 +38,14 @@ class Buffers:
     def __init__(self, budget: int = DEFAULT_BUDGET) -> None:
         self.budget = budget
         self._held: dict[str, Array] = {}
+        self._last: dict[str, Array] = {}
         self._touched: dict[str, int] = {}
 
     def take(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
         """An uninitialised array that stays valid until `name` is taken again."""
+        last = self._last.get(name)
+        if last is not None and last.shape == shape and last.dtype == dtype:
+            return last
         size = math.prod(shape) * np.dtype(dtype).itemsize
         held = self._held.get(name)
         if held is None or len(held) < size:
@@ -50,12 +54,13 @@ class Buffers:
             # From a cache line's start, so that no load of lanes straddles two.
             held = self._held[name] = held[-held.ctypes.data % LINE_BYTES :]
         self._touched[name] = max(size, self._touched.get(name, 0))
-        return np.ndarray(shape, dtype, held)
+        last = self._last[name] = np.ndarray(shape, dtype, held)
+        return last
 
     def trim(self, name: str, nbytes: int) -> None:
         """Let go of that memory if more than `nbytes` of it has been used."""
         if self._touched.get(name, 0) > nbytes:
-            del self._held[name], self._touched[name]
+            del self._held[name], self._last[name], self._touched[name]
 
 
 ROUNDING_UNIT = {np.dtype(kind): float(np.finfo(kind).eps) for kind in (np.float32, np.float64)}
@@ -113,6 +118,7 @@ class MatrixGram(ABC):
         self.roundoff = ROUNDING_UNIT[self.dtype]
         self.noise = self.roundoff * self.typical
         self._last, self._product, self._summed = np.zeros(size), np.zeros(columns), np.zeros(1)
+        self.columns = columns
         self._tol = 0.0  # of the solve that it serves
         self.at_hand = np.empty(0, np.int64)  # rows whose `working_block` costs nothing
 
@@ -159,7 +165,7 @@ class MatrixGram(ABC):
             except BaseException:
                 self._last[:], self._product[:] = 0, 0
                 raise
-        return self._product
+        return self._product[: self.columns]
 
     def mean_row(self, rows: Array) -> Array:
         total = np.zeros(len(self._product))
@@ -174,7 +180,7 @@ class MatrixGram(ABC):
 
         It must not be changed, and is valid until the next call.
         """
-        out = self.scratch("block", (len(rows), len(rows)))
+        out = self.scratch("block", (len(rows), len(rows) + -len(rows) % lane_count(self.dtype)))
         self._fill_block(rows, out)
         return out
 
@@ -184,17 +190,18 @@ class MatrixGram(ABC):
 
     @abstractmethod
     def _fill_block(self, rows: Array, out: Array) -> None:
-        """out[:] = Q[rows][:, rows]."""
+        """out[:, : len(rows)] = Q[rows][:, rows]."""
 
 
 class StoredGram(MatrixGram):
     """A symmetric matrix in float32 or float64, followed by any held-out columns."""
 
-    def __init__(self, matrix: Array, buffers: Buffers | None = None) -> None:
+    def __init__(self, matrix: Array, buffers: Buffers | None = None, padding: int = 0) -> None:
+        """`padding` counts last columns that mean nothing."""
         diagonal = matrix.diagonal().astype(np.float64)
         super().__init__(diagonal, matrix.shape[1], matrix.dtype, buffers)
         self.matrix = matrix if matrix.flags.carray else matrix.copy()
-        self.at_hand = np.arange(self.size)
+        self.at_hand, self.columns = np.arange(self.size), matrix.shape[1] - padding
 
     def entries(self, tol: float) -> Entries | None:
         self._tol = tol
@@ -257,9 +264,10 @@ class Sample:
 
     def single_precision_loss(self, kernel: Kernel) -> float:
         """By how much computing this kernel in float32 multiplies the error of rounding it."""
-        if not kernel.type.compiled:
+        kind = kernel.type
+        if not kind.compiled:
             return 1.0
-        if not kernel.type.squared:
+        if not kind.squared:
             return max(1.0, kernel.gamma * math.sqrt(self.spread) / 4)
         return max(1.0, math.sqrt(kernel.gamma * self.spread) / 4, self.points.shape[1] ** 0.5 / 6)
 
@@ -398,13 +406,23 @@ def _is_cheap(kernel: Kernel, sample: Sample, precision: Precision) -> bool:
 
 
 def kernel_gram(
-    kernel: Kernel, sample: Sample, precision: Precision, buffers: Buffers, threads: int = 1
+    kernel: Kernel,
+    sample: Sample,
+    precision: Precision,
+    buffers: Buffers,
+    threads: int = 1,
+    worth: float = 0.0,
 ) -> MatrixGram:
-    """The kernel matrix of `sample`, kept in the way that suits its size."""
+    """The kernel matrix of `sample`, kept in the way that suits its size.
+
+    `worth` is how many bytes its expected use makes worth storing, however cheap the entries.
+    """
     # Nearly every row of a costly kernel gets used, and symmetry halves the cost of them all.
     nbytes = sample.nbytes(precision)
     is_stored = nbytes <= tuned.SMALL_MATRIX_BYTES or kernel.name == "precomputed"
-    if is_stored or (nbytes <= buffers.budget and not _is_cheap(kernel, sample, precision)):
+    if is_stored or (
+        nbytes <= buffers.budget and (nbytes <= worth or not _is_cheap(kernel, sample, precision))
+    ):
         return stored_gram(kernel, sample, precision, buffers, threads)
     return KernelGram(kernel, sample, precision, buffers, threads)
 
@@ -413,12 +431,15 @@ def stored_gram(
     kernel: Kernel, sample: Sample, precision: Precision, buffers: Buffers, threads: int
 ) -> StoredGram:
     size, dtype = sample.size, precision.dtype
-    matrix = _take_rows(buffers, (size, sample.points.shape[0]), dtype)
+    columns = sample.points.shape[0]
+    # Whole lanes, so that every row starts a cache line.
+    padding = -columns % lane_count(dtype) if is_compiled(kernel, sample.points) else 0
+    matrix = _take_rows(buffers, (size, columns + padding), dtype)
     if kernel.name == "precomputed":
         matrix[:, :size], matrix[:, size:] = sample.points[:size], sample.points[size:].T
         return StoredGram(matrix, buffers)
     points = place(kernel, sample.points, sample.origin(kernel, dtype), dtype)
     Tiles(kernel, points, precision, threads).fill_own(matrix)
-    gram = StoredGram(matrix, buffers)
+    gram = StoredGram(matrix, buffers, padding)
     gram.roundoff = sample.roundoff(kernel, precision)
     return gram

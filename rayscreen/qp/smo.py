@@ -11,7 +11,15 @@ import numpy as np
 from rayscreen.compiled.jit import compiled, leaf, part, reinterpret
 from rayscreen.compiled.tiles import add_rows
 from rayscreen.qp import thresholds as tuned
-from rayscreen.qp.optimality import BLOCKED, assign, clip, fall_offset, measure, rise_offset, working_set
+from rayscreen.qp.optimality import (
+    BLOCKED,
+    assign,
+    clip,
+    fall_offset,
+    measure,
+    rise_offset,
+    working_set,
+)
 from rayscreen.qp.problem import Array
 
 # An argmax does not vectorise, but an integer maximum does, and positive floats sort as their

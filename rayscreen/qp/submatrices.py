@@ -71,7 +71,7 @@ class Submatrices:
     def __init__(self, gram: StoredGram, rows: Array, edges: Array) -> None:
         sizes = np.diff(edges)
         areas, self._gram, self._largest = sizes**2, gram, int(sizes.max())
-        self._held_out = np.ascontiguousarray(gram.matrix[:, gram.size :])
+        self._held_out = np.ascontiguousarray(gram.matrix[:, gram.size : gram.columns])
         self._are_kept = areas.sum() * gram.dtype.itemsize <= gram.block_bytes
         places = (areas.cumsum() - areas) * self._are_kept
         entries = gram.scratch("block", (int((places + areas).max()),))

@@ -47,6 +47,8 @@ def dwarfs_screening(rows: int, steps: int, n: int) -> bool:
 # Kernel entries: memory against computing them again.
 
 SMALL_MATRIX_BYTES = 10 << 20  # fits the processor's caches, so is computed whole
+PATH_MATRIX_BYTES = 128 << 20  # is computed whole if it will serve several values of C
+MOSTLY_FREE = 0.3  # with this share of a start free, a working set would be the whole matrix
 LARGEST_SUBMATRIX = 2000  # rows; a larger one repays computing only the entries that it needs
 CHEAP_ENTRY = 0.35  # nanoseconds a byte, below which an entry is not worth keeping
 LEAST_STORED = 1 / 3  # keeping a smaller share of compiled rows gains less than larger sets do
