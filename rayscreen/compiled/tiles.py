@@ -13,6 +13,7 @@ import numpy as np
 
 from rayscreen.compiled.jit import brief, compiled, leaf
 from rayscreen.compiled.lanes import (
+    LINE_BYTES,
     SQUARE,
     add_to,
     any_below,
@@ -82,10 +83,20 @@ def add_rows(matrix: Array, rows: Array, weights: Array, out: Array) -> None:
 
 @compiled
 def gather(matrix: Array, rows: Array, columns: Array, out: Array) -> None:
+    """out[i, j] = matrix[rows[i], columns[j]]. Neighbouring columns are copied by lanes."""
+    width = LINE_BYTES // matrix.itemsize
+    in_a_row = np.empty(len(columns), np.int64)
+    for j in range(len(columns) - 1, -1, -1):
+        goes_on = j + 1 < len(columns) and columns[j + 1] == columns[j] + 1
+        in_a_row[j] = in_a_row[j + 1] + 1 if goes_on else 1
     for i in range(len(rows)):
-        source, target = matrix[rows[i]], out[i]
-        for j in range(len(columns)):
-            target[j] = source[np.uint64(columns[j])]
+        row = np.uint64(rows[i])
+        for first in range(0, len(columns), width):
+            if in_a_row[first] >= width:
+                put(out, (i, first), load(matrix, (row, columns[first])))
+            else:
+                for j in range(np.uint64(first), np.uint64(min(first + width, len(columns)))):
+                    out[np.uint64(i), j] = matrix[row, np.uint64(columns[j])]
 
 
 def is_compiled(kernel: Kernel, points: Points) -> bool:

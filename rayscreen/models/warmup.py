@@ -1,7 +1,8 @@
 """Compile the solver once, before workers start, so that each of them loads it from disk.
 
-numba compiles on one core, so on the first run a second process takes half of the loops. The halves
-share no loop but `add_rows`, which comes first and shows whether this is the first run.
+numba compiles on one core, so on the first run a second process takes half of the loops. It
+comes last to those that both halves need, and finds them on disk. `add_rows` comes first, and shows
+whether this is the first run.
 """
 
 import gc
@@ -59,7 +60,7 @@ def _use_every_loop() -> None:
     # A frozen program's executable would start the program again.
     shared = is_first and available_cores() > 1 and not getattr(sys, "frozen", False)
     with _other_half_in_a_process() if shared else nullcontext():
-        _use_first_half()
+        _use_solver(SINGLE)
     _use_other_half()
 
 
@@ -94,10 +95,6 @@ def _use_solver(precision: Precision) -> None:
     assert isinstance(problem.gram, StoredGram)
     whole = Submatrices(problem.gram, problem.gram.at_hand, np.array([0, _SIZE]))
     whole.solve(problem.terms, Options(), None)
-
-
-def _use_first_half() -> None:
-    _use_solver(SINGLE)
 
 
 def _use_other_half() -> None:

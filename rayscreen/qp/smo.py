@@ -120,7 +120,7 @@ def pair_steps(block: Subproblem, origin: Origin, tol: float, limit: int) -> int
         half[k] = origin.Q[row, row] / 2
         largest = half[k] if half[k] > largest else largest
         i = k if r[k] + rise[k] > r[i] + rise[i] else i
-    zero = real(0)
+    zero, overshoot = real(0), tuned.overshoot(m)
     for step in range(limit):
         _fetch(Q, origin, i)
         top, own = r[i] + rise[i], half[i]
@@ -140,7 +140,7 @@ def pair_steps(block: Subproblem, origin: Origin, tol: float, limit: int) -> int
         stop_i, stop_j = _room(a[i], hi[i], epsilon), _room(a[j], lo[j], epsilon)
         room_i, room_j = stop_i - a[i], a[j] - stop_j
         bend = 2 * clip(own + half[j] - Q[i, j], flat, np.inf)
-        length = tuned.OVERSHOOT * tol * (top - r[j] - fall[j]) / bend
+        length = overshoot * tol * (top - r[j] - fall[j]) / bend
         length = clip(length, 0.0, room_i if room_i < room_j else room_j)
         # A value left a rounding error from its bound would count as free, and set b.
         reach = length + 1e-13 * (abs(a[i]) + abs(a[j]) + length)

@@ -14,6 +14,7 @@ from rayscreen.compiled.tiles import add_rows, gather
 from rayscreen.qp.gram import StoredGram
 from rayscreen.qp.optimality import has_expired
 from rayscreen.qp.problem import PROGRESS, Array, Entries, Options, Solution, Start, Terms
+from rayscreen.qp.smo import PADDING
 from rayscreen.qp.solve import Settings, Vectors, run
 
 
@@ -70,7 +71,8 @@ class Submatrices:
 
     def __init__(self, gram: StoredGram, rows: Array, edges: Array) -> None:
         sizes = np.diff(edges)
-        areas, self._gram, self._largest = sizes**2, gram, int(sizes.max())
+        areas = sizes * (sizes + -sizes % PADDING)  # so that every row starts a cache line
+        self._gram, self._largest = gram, int(sizes.max())
         self._held_out = np.ascontiguousarray(gram.matrix[:, gram.size : gram.columns])
         self._are_kept = areas.sum() * gram.dtype.itemsize <= gram.block_bytes
         places = (areas.cumsum() - areas) * self._are_kept
@@ -114,7 +116,8 @@ def _solve_each(
     for k in range(len(reports)):
         first, end, progress = blocks.edges[k], blocks.edges[k + 1], reports[k]
         m, rows = end - first, blocks.rows[first:end]
-        Q = blocks.entries[blocks.places[k] : blocks.places[k] + m * m].reshape(m, m)
+        place, width = blocks.places[k], m + -m % PADDING
+        Q = blocks.entries[place : place + m * width].reshape(m, width)
         if not blocks.filled[k]:
             gather(whole.matrix, rows, rows, Q)
             blocks.filled[k] = True

@@ -100,12 +100,17 @@ FINAL_TOL = 0.9  # tolerances, with room for the rounding of the check
 
 # SMO.
 
-OVERSHOOT = 1.3  # stepping past a pair's minimum saves steps, and at 2 would gain nothing
 SINGLE_SWEEPS = 8  # single steps a sample, after which pair steps get a turn
 INNER_EXTRA_A_FREE = 0.25  # further samples in a set within a set, for each free one
 LARGEST_COPY = 4096  # a larger set within a set fits no cache either
 WORTH_PADDING = 256  # rows up to which a whole block is copied for that alone
 WORTH_COPYING = 0.6  # of a block; a larger set saves too little on each step
+
+
+@leaf
+def overshoot(rows: int) -> float:
+    """Stepping past a pair's minimum saves steps, the more so in a large set. 2 gains nothing."""
+    return 1.3 + 0.3 * min(rows / 4000, 1.0)
 
 
 @leaf

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import sklearn.svm
 from sklearn.base import clone, is_classifier
+from sklearn.datasets import make_blobs
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import (
@@ -120,11 +121,16 @@ def _primal(model: Any, X: np.ndarray, y: np.ndarray) -> float:
 
 
 def svc_search(folder: Path) -> list[Row]:
-    """A 28-candidate grid on five folds, with the target cut at its quantiles into classes."""
-    rows = []
-    for name, size, classes in (("abalone", None, 2), ("kin8nm", 3000, 3)):
+    """A 28-candidate grid on five folds: targets cut at their quantiles, and overlapping blobs."""
+    rows, sets = [], []
+    for name, size, classes in (("abalone", 3000, 2), ("kin8nm", 3000, 3)):
         X, y = load(folder, name, size)
-        X, labels = scale(X), pd.qcut(y, classes, labels=False)
+        sets.append((name, classes, X, pd.qcut(y, classes, labels=False)))
+    for classes in (10, 30, 100):
+        blobs = make_blobs(1500, 10, centers=classes, cluster_std=4, random_state=0)
+        sets.append(("blobs", classes, *blobs))
+    for name, classes, features, labels in sets:
+        X = scale(features)
         grid = {"C": 2.0 ** np.arange(-3, 10, 2), "gamma": 4.0 ** np.arange(-2, 2) / X.shape[1]}
         folds = StratifiedKFold(5, shuffle=True, random_state=0)
         searches = (

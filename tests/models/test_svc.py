@@ -1,15 +1,18 @@
 """SVC against LIBSVM."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import sklearn.svm
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.datasets import make_classification
+from sklearn.datasets import make_blobs, make_classification
 
 from rayscreen import SVC
 from rayscreen.errors import RayscreenError
 from rayscreen.models.registry import from_sklearn
 from rayscreen.models.training import TrainContext, Workspace
+from rayscreen.qp.submatrices import Submatrices
 
 
 def sample(classes):
@@ -45,7 +48,7 @@ def test_the_defaults_are_those_of_scikit_learn():
     assert_array_equal(SVC().fit(X, y).predict(new), theirs.predict(new))
 
 
-@pytest.mark.parametrize("budget", [20_000, 1 << 28])
+@pytest.mark.parametrize("budget", [20_000, 300_000, 1 << 28])
 @pytest.mark.parametrize("classes", [2, 3])
 def test_a_warm_path_gives_the_held_out_margins_of_libsvm(classes, budget):
     X, y, new = sample(classes)
@@ -56,6 +59,35 @@ def test_a_warm_path_gives_the_held_out_margins_of_libsvm(classes, budget):
         theirs = sklearn.svm.SVC(C=C, tol=1e-6, decision_function_shape="ovo").fit(X, y)
         expected = theirs.decision_function(new).reshape(len(new), -1)
         assert_allclose(fit.held_out, -expected if classes == 2 else expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "poly", "precomputed"])
+def test_many_unequal_classes_are_solved_in_one_call_as_by_libsvm(kernel, monkeypatch):
+    X, y = make_blobs([3, 6, 12, 25] * 4, 4, cluster_std=3, random_state=0)
+    X, new, calls, solve = (
+        X / 5,
+        np.random.default_rng(0).normal(size=(200, 4)),
+        [],
+        Submatrices.solve,
+    )
+    if kernel == "precomputed":
+        X, new = (X @ X.T + 1) ** 2, (new @ X.T + 1) ** 2
+    monkeypatch.setattr(Submatrices, "solve", lambda *given: calls.append(1) or solve(*given))
+    options = {"kernel": kernel, "C": 3, "tol": 1e-7, "decision_function_shape": "ovo"}
+    ours, theirs = (family(**options).fit(X, y) for family in (SVC, sklearn.svm.SVC))
+    assert calls == [1]
+    assert_array_equal(ours.support_, theirs.support_)
+    assert_allclose(ours.dual_coef_, theirs.dual_coef_, atol=2e-3)
+    for rows in (new, new[:1]):
+        assert_allclose(ours.decision_function(rows), theirs.decision_function(rows), atol=1e-3)
+        assert_array_equal(ours.predict(rows), theirs.predict(rows))
+
+
+def test_a_cancellation_reaches_inside_the_call_for_all_pairs():
+    X, y = make_blobs(800, 4, centers=80, random_state=0)
+    cancel = Mock(**{"is_set.side_effect": [False, True]})
+    fit = SVC().train(SVC().prepare(X, y), TrainContext(cancel=cancel))
+    assert fit.timed_out and not fit.converged and fit.steps[0] > 0 == fit.steps[-1]
 
 
 @pytest.mark.parametrize(

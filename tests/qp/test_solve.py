@@ -1,3 +1,4 @@
+import signal
 import threading
 from dataclasses import replace
 
@@ -62,6 +63,31 @@ def test_limits_end_a_solve_and_say_so():
     for options in (Options(deadline=0.0), Options(cancel=cancel)):
         late = solve(problem, options)
         assert late.timed_out and not late.converged
+
+
+def test_a_stored_matrix_is_solved_without_python(monkeypatch):
+    monkeypatch.setattr(StoredGram, "method", None)
+    monkeypatch.setattr(StoredGram, "outputs", None)
+    problem = instance(*points(0), C=300, gamma=0.3)
+    assert_optimal(problem, solve(problem, Options(tol=1e-7)))
+
+
+@pytest.mark.parametrize("set_aside", [True, False])  # the latter's rounds are run from Python
+def test_a_cancellation_and_ctrl_c_reach_inside_a_solve(set_aside):
+    class Later:
+        def __init__(self, act):
+            self.act, self.looks = act, 0
+
+        def is_set(self):
+            self.looks += 1
+            return self.looks > 2 and self.act()
+
+    problem = instance(*points(0, 1200), C=1000, gamma=1.0)
+    options = Options(tol=1e-9, set_aside=set_aside, cancel=Later(lambda: True))
+    late = solve(problem, options)
+    assert late.timed_out and not late.converged and late.iterations > 0
+    with pytest.raises(KeyboardInterrupt):
+        solve(problem, replace(options, cancel=Later(lambda: signal.raise_signal(signal.SIGINT))))
 
 
 def test_a_product_that_is_only_rounding_error_is_not_converged():
