@@ -133,7 +133,7 @@ class _Cache(caching.FunctionCache):
 
 def _cached(function: Callable[..., Any], **flags: Any) -> Any:
     # Unless it is said, a loop that a `leaf` calls could not allocate either.
-    dispatcher: Any = numba.njit(function, _nrt=True, **flags, **_FLAGS)
+    dispatcher: Any = numba.njit(function, **_FLAGS | {"_nrt": True} | flags)
     link_by_address(dispatcher)
     with suppress(RuntimeError):  # neither the package's folder nor a home is writable
         dispatcher._cache = _Cache(function)
@@ -174,7 +174,8 @@ def part(function: Callable[..., Any]) -> Any:
 
 def leaf(function: Callable[..., Any]) -> Any:
     """What is built into its compiled callers. It allocates nothing, so counts no references."""
-    return numba.njit(function, no_cpython_wrapper=True, forceinline=True, _nrt=False, **_FLAGS)
+    flags = _FLAGS | {"no_cpython_wrapper": True, "forceinline": True, "_nrt": False}
+    return numba.njit(function, **flags)
 
 
 _SAME_SIZE = {types.float32: types.int32, types.int32: types.float32}

@@ -223,12 +223,22 @@ def place(kernel: Kernel, points: Points, centre: Array | None, dtype: Any) -> P
     """
     if not is_compiled(kernel, points):
         return points
-    centred = np.subtract(points, 0.0 if centre is None else centre, dtype=np.float64, order="C")
     if dtype == np.float64:
-        return centred
+        return np.subtract(points, 0.0 if centre is None else centre, dtype=dtype, order="C")
+    if points.dtype != np.float64 or not points.flags.carray:
+        points = np.array(points, np.float64, order="C")
     scale = math.sqrt(_factor(kernel)) if kernel.type.squared else _factor(kernel)
-    with np.errstate(over="ignore"):  # an infinitely far point is as good as a very far one
-        return np.multiply(centred, scale, out=np.empty(points.shape, dtype), casting="same_kind")
+    return _scaled(points, np.zeros(points.shape[1]) if centre is None else centre, scale)
+
+
+@brief
+def _scaled(points: Array, centre: Array, scale: float) -> Array:
+    """In float32. An infinitely far point is as good as a very far one."""
+    out = np.empty(points.shape, np.float32)
+    for i in range(len(points)):
+        for k in range(len(centre)):
+            out[i, k] = (points[i, k] - centre[k]) * scale
+    return out
 
 
 def expand(kernel: Kernel, vectors: Points, weights: Points, X: Points) -> Array:

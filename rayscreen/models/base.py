@@ -6,6 +6,7 @@ A family supplies its parameters and `train`.
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
+from functools import lru_cache
 from itertools import combinations
 from typing import Any, ClassVar, Self
 
@@ -40,6 +41,13 @@ from rayscreen.system.threads import fit_threads
 # The loosest tolerance, as a share of the target's spread. Beyond it a solve may accept its start,
 # and the model then depends on the neighbour. The default still holds on a standardised target.
 _LOOSEST_TOL = 2e-3
+
+
+@lru_cache(maxsize=256)
+def _named_kernel(name: str, gamma: Any, degree: int, coef0: float) -> Kernel:
+    given = {"gamma": gamma, "degree": degree, "coef0": coef0}
+    used = kernel_type(name).parameters
+    return Kernel(name, **{each: PARAMETERS[each].type(given[each]) for each in used})
 
 
 class ScreenedEstimator(BaseEstimator, ABC):
@@ -131,12 +139,12 @@ class ScreenedEstimator(BaseEstimator, ABC):
         """The kernel with a number for gamma, and none of the parameters that it ignores."""
         if callable(self.kernel):
             return Kernel("callable", function=self.kernel)
-        used = {name: getattr(self, name) for name in kernel_type(self.kernel).parameters}
-        if used.get("gamma") == "scale":
-            used["gamma"] = 1 / (data.n_features * data.variance) if data.variance else 1.0
-        elif used.get("gamma") == "auto":
-            used["gamma"] = 1 / data.n_features
-        return Kernel(self.kernel, **{name: PARAMETERS[name].type(used[name]) for name in used})
+        gamma = self.gamma
+        if gamma == "scale" and "gamma" in kernel_type(self.kernel).parameters:
+            gamma = 1 / (data.n_features * data.variance) if data.variance else 1.0
+        elif gamma == "auto":
+            gamma = 1 / data.n_features
+        return _named_kernel(self.kernel, gamma, self.degree, self.coef0)
 
     def _tolerance(self, spread: float) -> float:
         """`spread` is the target's. It is 1 for class labels, and for the twin regressors' own."""

@@ -107,7 +107,8 @@ class SVC(PairwiseClassifier):
         edge = pairs.p * bound[pairs.rows]
         terms = Terms(pairs.p, np.minimum(edge, 0), np.maximum(edge, 0), 0.0, True)
         start = next((each for each in context.starts if each.a.shape == edge.shape), None)
-        options, workspace, apart = self._options(context, 1.0), context.workspace, []
+        options, workspace = self._options(context, 1.0), context.workspace
+        apart: list[Solution] = []
         if is_compiled_whole(options) and _share_a_matrix(kernel, data, pairs, precision, context):
             solved = workspace.get(
                 ("submatrices", data, kernel, precision),

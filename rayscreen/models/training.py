@@ -220,7 +220,7 @@ class LazyMachine(Machine):
         vars(self).update(_build=build, rule=rule, classes=classes)
 
     @cached_property
-    def expansion(self) -> Expansion:  # type: ignore[override]
+    def expansion(self) -> Expansion:
         return self._build()
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numba.core import event
 
-from rayscreen.compiled.tiles import DOUBLE, SINGLE, Precision, Tiles, add_rows
+from rayscreen.compiled.tiles import DOUBLE, SINGLE, Precision, Tiles, add_rows, place
 from rayscreen.deploy.kernel import Kernel
 from rayscreen.models.likelihood import likelihood
 from rayscreen.qp.gram import StoredGram
@@ -84,7 +84,7 @@ def _problem(dtype: Any) -> Problem:
 
 
 def _use_entries(precision: Precision) -> None:
-    wide = np.zeros((_SIZE, 64), precision.dtype)
+    wide = place(Kernel("rbf"), np.zeros((_SIZE, 64)), None, precision.dtype)
     tiles = Tiles(Kernel("rbf"), wide, precision, 1)
     tiles.fill_own(np.empty((_SIZE, _SIZE), precision.dtype))
     tiles.accumulate_own(np.ones(_SIZE), np.zeros(_SIZE))

@@ -5,7 +5,7 @@ them: at first the free samples and those nearest to becoming free. Violators jo
 extends its factor. When a new factor pays, settled samples leave and every ρ is set anew by (A4).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -83,8 +83,8 @@ def solve_by_admm(
         at_x.residual[i] = best.residual[i] = residual[i]
         joins[i], total = 0, total + a[i]
     count = _begin(core, guide, scale.size, progress.guided, scale.samples)
-    known, on_factor, attempt, done = np.int64(0), np.int64(0), 1, False
-    steps = tuned.FEW_ADMM_STEPS // 2
+    known: Any = np.int64(0)  # for a literal, numba would compile its callees once more
+    on_factor, attempt, done, steps = known, 1, False, tuned.FEW_ADMM_STEPS // 2
     for revision in range(tuned.MOST_REVISIONS):
         if has_expired(host, progress, tuned.admm_cost(count)):
             break

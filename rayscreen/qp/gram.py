@@ -420,9 +420,8 @@ def kernel_gram(
     # Nearly every row of a costly kernel gets used, and symmetry halves the cost of them all.
     nbytes = sample.nbytes(precision)
     is_stored = nbytes <= tuned.SMALL_MATRIX_BYTES or kernel.name == "precomputed"
-    if is_stored or (
-        nbytes <= buffers.budget and (nbytes <= worth or not _is_cheap(kernel, sample, precision))
-    ):
+    pays = not is_stored and (nbytes <= worth or not _is_cheap(kernel, sample, precision))
+    if is_stored or (pays and nbytes <= buffers.budget):
         return stored_gram(kernel, sample, precision, buffers, threads)
     return KernelGram(kernel, sample, precision, buffers, threads)
 

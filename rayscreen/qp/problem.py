@@ -44,7 +44,8 @@ class Terms(NamedTuple):
     equality: bool
 
 
-# What a solve's parts tell each other, in Python or compiled. It starts as zeros.
+# What a solve's parts tell each other, in Python or compiled. It starts as zeros, and its first
+# seven fields end up in the Solution.
 PROGRESS = np.dtype(
     [
         ("b", float),
@@ -164,8 +165,8 @@ class Options:
     def expired(self) -> bool:
         return clock.now() > self.deadline or bool(self.cancel and self.cancel.is_set())
 
-    def allows(self, _: int) -> bool:
-        """The answer to compiled code that asks whether to go on."""
+    def allows(self, task: int) -> bool:
+        """The answer to compiled code that asks whether to go on, its only `task`."""
         return not self.expired()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class Settings(NamedTuple):
     drops_poor_starts: bool = True
 
     @staticmethod
-    def of(options: Options, *further: int) -> "Settings":
+    def of(options: Options, *further: Any) -> "Settings":
         return Settings(options.tol, options.max_iter, options.prove, options.set_aside, *further)
 
 
@@ -82,7 +82,8 @@ def solve(
     growth = 0.0 if start is None else problem.width / start.width
     if start is not None:
         _put_start(start, vectors, progress)
-    progress["timed_out"] = options.expired()
+    if options.expired():
+        progress["timed_out"] = True
     entries = problem.gram.entries(options.tol) if is_compiled_whole(options) else None
     host = None if entries else _Host(problem, options, vectors, progress)
     if host is None:
@@ -91,9 +92,10 @@ def solve(
         serve, entries = host.serve, host.entries
         settings = Settings.of(options, host.method.patience, problem.gram.drops_poor_starts)
     hosted(run, serve, problem.terms, entries, vectors, growth, settings, progress)
-    b, gap, *outcome = progress.item()[:7]
+    b, gap, converged, timed_out, steps, proved, set_aside = progress.item()[:7]
+    outcome = gap, converged, timed_out, steps, proved, set_aside
     w = None if host is None else host.w
-    return Solution(vectors.a, b, vectors.residual, problem.width, gap, *outcome, w)
+    return Solution(vectors.a, b, vectors.residual, problem.width, *outcome, w)
 
 
 def is_compiled_whole(options: Options) -> bool:

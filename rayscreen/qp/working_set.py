@@ -78,7 +78,8 @@ def solve_block(
     """One round: improve `block.a`, and leave its residual in any state."""
     size, n, before = len(block.a), len(entries.diagonal), progress.steps
     by_admm, tol, noise, found = plan
-    extra, limit, done = np.int64(tuned.FINISHING_EXTRA), size, False
+    extra: Any = np.int64(tuned.FINISHING_EXTRA)
+    limit, done = size, False
     if not by_admm:
         extra, limit = tuned.inner_extra_rows(size) if set_aside else 0, tuned.round_steps(size)
     selection = Selection(
