@@ -124,7 +124,7 @@ class SVC(PairwiseClassifier):
             if kernel.name == "linear":
                 return Expansion(kernel, None, np.array([s.w for s in apart]).T, solved.intercepts)
             rows, pair, values = pairs.support(solved.solution.a)
-            support, place = np.unique(rows, return_inverse=True)
+            support, place = _found(rows, np.arange(len(data.y)))
             weights = np.zeros((len(support), len(pairs.sizes)))
             weights[place, pair] = values
             return Expansion(kernel, data.vectors(kernel, support), weights, solved.intercepts)
@@ -160,8 +160,7 @@ class SVC(PairwiseClassifier):
         pairs, n_classes = fit.pairs, len(self.classes_)
         rows, pair, values = pairs.support(fit.solutions[0].a)
         labels = data.y[rows]
-        keys, column = np.unique(labels * len(data.y) + rows, return_inverse=True)
-        support = keys % len(data.y)
+        support, column = _found(rows, pairs.by_class)
         self._adopt_support(data, support)
         self.n_support_ = np.bincount(data.y[support], minlength=n_classes).astype(np.int32)
         # LIBSVM's layout: a vector's column holds its coefficients against each other class.
@@ -179,6 +178,14 @@ class SVC(PairwiseClassifier):
     def _sign(self) -> int:
         """With two classes, scikit-learn's attributes are positive for the second."""
         return -1 if len(self.classes_) == 2 else 1
+
+
+def _found(rows: Array, order: Array) -> tuple[Array, Array]:
+    """The distinct `rows` in the given order of all rows, and each one's place among them."""
+    distinct = order[np.bincount(rows, minlength=len(order))[order] > 0]
+    places = np.empty(len(order), np.intp)
+    places[distinct] = np.arange(len(distinct))
+    return distinct, places[rows]
 
 
 def _share_a_matrix(
