@@ -1,4 +1,4 @@
-"""Testing a winner on rows that no search has seen: its scores, baselines and column importance."""
+"""Testing a winner on rows that no search has seen: its scores and baselines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,19 +19,13 @@ from rayscreen.runs.job import Job
 from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.package import build_predictor
 from rayscreen.runs.preparation import learn_scales
-from rayscreen.runs.splits import MIN_ROWS_FOR_A_SCORE, Rows, Split, Stage
+from rayscreen.runs.splits import Rows, Split, Stage
 from rayscreen.search.evaluation import refit
 from rayscreen.search.records import SAMPLE
 
 RIDGE_PENALTIES = np.logspace(-3, 5, 17)
 BOOSTING = "gradient boosting"
 MOST_BOOSTED_CELLS = 25_000_000  # times classes; beyond it, that baseline would take minutes
-
-# Permutation importance
-SHUFFLES_PER_COLUMN = 3
-MAX_COLUMNS = 50
-FEWEST_ROWS, MOST_ROWS = 200, 2000
-OPERATIONS = 2e9  # between those limits, as many rows are used as this much arithmetic allows
 
 
 @dataclass(frozen=True)
@@ -79,7 +73,7 @@ def assess(job: Job, winners: list[Trained]) -> Assessment:
     )
 
 
-def _predict_encoded(machine: Machine | Blend, features: np.ndarray, rows: Rows) -> Predictions:
+def predict_encoded(machine: Machine | Blend, features: np.ndarray, rows: Rows) -> Predictions:
     return Predictions.decided(machine, machine.expansion(features), rows)
 
 
@@ -88,7 +82,7 @@ def _predict_test_rows(job: Job, winner: Trained) -> tuple[Predictions, Predicti
     rows, machine = winner.split[1], winner.predictor.machine
     features = winner.predictor.encoding.transform(job.rows(rows)[0])
     first = blend([replace(members_of(machine)[0], weight=1.0)])
-    return _predict_encoded(machine, features, rows), _predict_encoded(first, features, rows)
+    return predict_encoded(machine, features, rows), predict_encoded(first, features, rows)
 
 
 def _baseline_predictions(job: Job, split: Split) -> dict[str, Predictions]:
@@ -121,45 +115,3 @@ def _pooled(parts: Sequence[Predictions]) -> Predictions:
         np.concatenate([part.values for part in parts]),
         np.concatenate(margins) if len(margins) == len(parts) else None,
     )
-
-
-def permutation_importance(job: Job, winner: Trained) -> list[dict[str, Any]]:
-    """The columns with their mean loss of score and its deviation, most important first.
-
-    scikit-learn's version would encode the whole table again for every shuffle, and has no limit on
-    the number of columns. Here the rows are encoded once and a column's features move together.
-    """
-    encoding, machine = winner.predictor.encoding, winner.predictor.machine
-    random = np.random.default_rng(0)
-    shuffles = SHUFFLES_PER_COLUMN * min(len(encoding.names), MAX_COLUMNS)
-    affordable = OPERATIONS / (shuffles * machine.operations)
-    rows = random.permutation(winner.split[1])[: int(np.clip(affordable, FEWEST_ROWS, MOST_ROWS))]
-    features = encoding.transform(job.rows(rows)[0])
-    intact = _predict_encoded(machine, features, rows)
-    reference = job.score(intact)
-    if reference is None or len(rows) < MIN_ROWS_FOR_A_SCORE:
-        return []
-
-    def loss(block: np.ndarray) -> float:
-        shuffled = features.copy()
-        shuffled[:, block] = random.permutation(features[:, block])
-        score = job.score(_predict_encoded(machine, shuffled, rows))
-        return np.nan if score is None else job.metric.sign * (reference - score)
-
-    owners = np.asarray(encoding.owners)
-    found: list[dict[str, Any]] = []
-    for column in _likeliest_columns(features, owners, machine.expansion(features)):
-        losses = np.array([loss(owners == column) for _ in range(SHUFFLES_PER_COLUMN)])
-        if np.isfinite(losses).all():
-            mean, std = float(losses.mean()), float(losses.std())
-            found.append({"column": encoding.names[column], "mean": mean, "std": std})
-    return sorted(found, key=lambda entry: -entry["mean"])
-
-
-def _likeliest_columns(features: np.ndarray, owners: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-    """The MAX_COLUMNS columns that correlate most with the model's outputs."""
-    deviations = features.std(axis=0)
-    covariances = np.abs(features.T @ (outputs - outputs.mean(axis=0))).max(axis=1)
-    strength = np.zeros(owners.max() + 1)
-    np.maximum.at(strength, owners, covariances / np.where(deviations > 0, deviations, np.inf))
-    return np.sort(np.argsort(-strength, kind="stable")[:MAX_COLUMNS])

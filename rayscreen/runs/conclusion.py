@@ -1,7 +1,5 @@
 """After the search: fit the winner on all rows, test it, advise, and write the run's results."""
 
-import csv
-import io
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from rayscreen.deploy import modelfile
 from rayscreen.deploy.predictor import Predictor
@@ -21,22 +20,27 @@ from rayscreen.runs.assessment import (
     Trained,
     assess,
     fit,
-    permutation_importance,
     train,
 )
 from rayscreen.runs.blending import Choice, choose
+from rayscreen.runs.explanation import (
+    Importance,
+    leading_columns,
+    permutation_importance,
+    response_curves,
+    worst_rows,
+)
 from rayscreen.runs.folder import Summary
 from rayscreen.runs.interrupts import interrupts
 from rayscreen.runs.job import Job
+from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.package import build_predictor
 from rayscreen.runs.preparation import describe_kind
-from rayscreen.runs.report.page import write_report
 from rayscreen.search.pipeline import feature_steps, unwrap
 from rayscreen.search.records import SearchOutcome
 from rayscreen.search.space import Edge
 from rayscreen.system.files import safe_cell
 
-COVERAGE = 0.9  # of the intervals in predictions.csv
 GRACE_SECONDS = 2.0  # of optional work after Ctrl-C
 
 # When to advise
@@ -55,7 +59,14 @@ class Findings:
     choice: Choice
     fitted: list[tuple[Any, float]] = field(default_factory=list)
     assessment: Assessment | None = None
-    importance: tuple[dict[str, Any], ...] = ()
+    importance: Importance = field(default_factory=Importance)
+
+    @property
+    def predictions(self) -> dict[str, Predictions]:
+        """By part of the table, each by a model that was fitted without its row."""
+        tested = self.assessment.predictions if self.assessment else None
+        parts = {"test": tested, "tuning": self.choice.out_of_fold}
+        return {part: each for part, each in parts.items() if each is not None}
 
 
 def conclude(job: Job, outcome: SearchOutcome, nested: list[Trained], folder: Path) -> Summary:
@@ -75,7 +86,6 @@ def conclude(job: Job, outcome: SearchOutcome, nested: list[Trained], folder: Pa
     files.write_text(folder / files.PREDICTIONS, _predictions_table(job, findings, model))
     summary = _summarise(job, outcome, findings, model)
     files.write_record(folder / files.SUMMARY, summary)
-    write_report(folder)
     return summary
 
 
@@ -106,7 +116,7 @@ def _investigate(
     if found.choice.out_of_fold is None:
         found.choice = choose(job, main, outcome, blend=False)
     probed = tested[-1] if tested else train(job, found.choice, main.folds[-1])
-    found.importance = tuple(permutation_importance(job, probed))
+    found.importance = permutation_importance(job, probed)
 
 
 def _package(job: Job, outcome: SearchOutcome, findings: Findings) -> Predictor:
@@ -141,25 +151,28 @@ def _model_name(job: Job, outcome: SearchOutcome) -> str:
 
 
 def _predictions_table(job: Job, findings: Findings, model: Predictor) -> str:
-    dataset = job.dataset
-    tested = findings.assessment.predictions if findings.assessment else None
-    bounds = ["lower", "upper"] if model.max_coverage >= COVERAGE else []
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["row", "part", "actual", "predicted", *bounds])
-    for part, predictions in (("test", tested), ("tuning", findings.choice.out_of_fold)):
-        if predictions is not None:
-            rows = predictions.rows
-            columns = [dataset.rows[rows], dataset.target[rows], predictions.values]
-            columns += model.bounds(predictions.values, COVERAGE) if bounds else ()
-            for row, *values in sorted(zip(*(c.tolist() for c in columns), strict=True)):
-                writer.writerow([row, part, *map(safe_cell, values)])
-    return text.getvalue()
+    dataset, tables = job.dataset, []
+    for part, predictions in findings.predictions.items():
+        rows, values = predictions.rows, predictions.values
+        columns = {"row": dataset.rows[rows], "part": part}
+        columns |= {"actual": dataset.target[rows], "predicted": values}
+        if model.max_coverage >= files.COVERAGE:
+            columns["lower"], columns["upper"] = model.bounds(values, files.COVERAGE)
+        columns |= {role: labels.array[rows] for role, labels in dataset.labels.items()}
+        if dataset.weights is not None:
+            columns["weight"] = dataset.weights[rows]
+        tables.append(pd.DataFrame(columns).sort_values("row"))
+    empty = pd.DataFrame(columns=["row", "part", "actual", "predicted"])
+    table = pd.concat(tables or [empty], ignore_index=True)
+    for name in table.select_dtypes(exclude=["number", "datetime"]):
+        table[name] = table[name].map(safe_cell)
+    return table.to_csv(index=False, lineterminator="\n")
 
 
 def _summarise(job: Job, outcome: SearchOutcome, findings: Findings, model: Predictor) -> Summary:
     dataset, assessment = job.dataset, findings.assessment
     is_blend = len(findings.fitted) > 1
+    leading = leading_columns(job, findings.importance)
     advice = _advise(job, outcome, model, assessment)
     if not all(unwrap(fitted)[1].converged_ for fitted, _ in findings.fitted):
         advice.append("The fit on all rows stopped short of its tolerance: try a lower range of C.")
@@ -180,11 +193,14 @@ def _summarise(job: Job, outcome: SearchOutcome, findings: Findings, model: Pred
         rows_tested=len(assessment.predictions.rows) if assessment else 0,
         test_scores=assessment.scores if assessment else {},
         baselines=assessment.baselines if assessment else {},
-        importance=list(findings.importance),
+        importance=findings.importance.measured,
         advice=advice,
         members=_members(findings.choice),
         single_test_score=assessment.single_score if assessment and is_blend else None,
         scales=_scales(job, findings.fitted),
+        constant_columns=findings.importance.constant,
+        responses=response_curves(job, model, leading),
+        worst=worst_rows(job, findings.predictions, leading),
     )
 
 

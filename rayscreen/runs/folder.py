@@ -27,14 +27,16 @@ TRIALS = "trials.csv"
 SUMMARY = "summary.json"
 PREDICTIONS = "predictions.csv"
 MODEL = FILE_NAME
+COVERAGE = 0.9  # of the intervals in PREDICTIONS
 REPORT = "report.html"
+PROGRESS = "progress.json"
 NESTED = "nested"  # holds a numbered folder for the search of each outer fold
 TARGET = TARGET_FOLDER  # starts the name of each run folder of a command with several targets
 
 DEFAULT_PARENT = Path("runs")
 _RAY_JOB_COPY = "/runtime_resources/working_dir_files/"
 _OURS = (
-    *(RUN, SUMMARY, PREDICTIONS, MODEL, REPORT, NESTED, f"{TARGET}*/{RUN}"),
+    *(RUN, SUMMARY, PREDICTIONS, MODEL, REPORT, PROGRESS, NESTED, f"{TARGET}*/{RUN}"),
     *(log.HEADER, log.LOG, log.TABLE),
 )
 
@@ -88,6 +90,22 @@ class Summary:
     members: list[dict[str, Any]] = field(default_factory=list)
     single_test_score: float | None = None  # of the best trial alone, beside a blend
     scales: list[dict[str, Any]] = field(default_factory=list)  # column, share; largest first
+    constant_columns: list[str] = field(default_factory=list)  # so of no measurable importance
+    responses: list[dict[str, Any]] = field(default_factory=list)  # column, values, curves by name
+    worst: list[dict[str, Any]] = field(default_factory=list)  # row, part, actual, predicted, cells
+
+
+@dataclass(frozen=True)
+class RunState:
+    """progress.json: how far a running command is. A killed one leaves it behind."""
+
+    search: int  # from 1: the main search, then those of the outer folds
+    searches: int
+    done: int  # trials of this search
+    total: int
+    seconds_left: float | None  # of all searches
+    written: float  # Unix time
+    expires: float  # the time by which a running command will have written again
 
 
 Record = TypeVar("Record")
@@ -98,7 +116,7 @@ def write_text(path: Path, text: str) -> None:
     write_atomically(path, text.encode(errors="backslashreplace"))
 
 
-def write_record(path: Path, record: RunInfo | Summary) -> None:
+def write_record(path: Path, record: RunInfo | Summary | RunState) -> None:
     content = {"format": FORMAT, **asdict(record)}
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
@@ -112,6 +130,12 @@ def read_info(folder: Path) -> RunInfo:
 def read_summary(folder: Path) -> Summary | None:
     """None until the run has written a model."""
     return _read_record(folder / SUMMARY, Summary) if (folder / SUMMARY).exists() else None
+
+
+def read_state(folder: Path) -> RunState | None:
+    with suppress(FileNotFoundError):
+        return _read_record(folder / PROGRESS, RunState)
+    return None
 
 
 def run_folders(folder: Path) -> list[Path]:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -23,6 +24,7 @@ from rayscreen.runs.job import Job, make_jobs
 from rayscreen.runs.metrics import ScoringMetric
 from rayscreen.runs.options import TuneOptions
 from rayscreen.runs.preparation import learn_scales
+from rayscreen.runs.report.live import LiveReport
 from rayscreen.runs.splits import Stage
 from rayscreen.search.engines.ray_tune.session import ray_session
 from rayscreen.search.identity import digest_of
@@ -55,6 +57,10 @@ class _Run:
     info: RunInfo
     folder: Path
     settings: SearchSettings
+
+    @cached_property
+    def report(self) -> LiveReport:
+        return LiveReport(self.folder, len(self.job.stages), self.info.trials_planned)
 
     def searches(self) -> list[tuple[Stage, SearchSettings]]:
         """The main search, then those of the outer folds."""
@@ -196,20 +202,21 @@ def _introduce(run: _Run, observer: Observer) -> None:
 
 
 def _run_one(run: _Run, observer: Observer, searched: Callable[[_Run], None]) -> Summary:
-    outcome = _search(run, *run.searches()[0], "Search", observer)
-    interrupts.deferred = True
-    interrupts.received |= outcome.stopped_by == "interrupt"
-    nested: list[Trained] = []
-    if not interrupts.received:
-        try:
-            with interrupts.allowed():
-                nested, cut_short = _outer_winners(run, observer)
-            outcome = replace(outcome, stopped_by="time_budget") if cut_short else outcome
-        except KeyboardInterrupt:
-            interrupts.received = True
-    searched(run)
-    observer.say("Fitting the winner on all rows, and testing it.")
-    summary = conclude(run.job, outcome, nested, run.folder)
+    with run.report:
+        outcome = _search(run, *run.searches()[0], "Search", observer)
+        interrupts.deferred = True
+        interrupts.received |= outcome.stopped_by == "interrupt"
+        nested: list[Trained] = []
+        if not interrupts.received:
+            try:
+                with interrupts.allowed():
+                    nested, cut_short = _outer_winners(run, observer)
+                outcome = replace(outcome, stopped_by="time_budget") if cut_short else outcome
+            except KeyboardInterrupt:
+                interrupts.received = True
+        searched(run)
+        observer.say("Fitting the winner on all rows, and testing it.")
+        summary = conclude(run.job, outcome, nested, run.folder)
     observer.finished(run.folder, summary)
     for warning in run.info.warnings:  # Again, as it undermines the scores just shown.
         observer.warn(warning)
@@ -235,12 +242,14 @@ def _search(
     run: _Run, stage: Stage, settings: SearchSettings, title: str, observer: Observer
 ) -> SearchOutcome:
     job, objective = run.job, run.job.objective(stage)
+    run.report.begin_search()
     _learn_ahead(run, stage)
     with observer.searching(title, job.metric) as on_progress:
 
         def watch(progress: Progress) -> None:
             if progress.latest and stage is job.plan.main:
                 interrupts.deferred = True  # There is a model to lose from the moment this ends.
+            run.report.update(progress)
             on_progress(progress)
 
         return run_search(objective, job.space, settings, watch, observer.say, (signal.SIGINT,))

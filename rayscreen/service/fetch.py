@@ -14,6 +14,7 @@ from pathlib import Path
 from rayscreen.errors import RayscreenError
 from rayscreen.runs import folder as files
 from rayscreen.runs.metrics import ScoringMetric
+from rayscreen.runs.report.page import write_report
 from rayscreen.runs.tune import tune
 from rayscreen.search import log
 from rayscreen.search.records import Progress
@@ -62,6 +63,8 @@ def fetch(searches: Searches, name: str, out: Path) -> SearchStatus:
                     (out / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
                     with path.open("rb") as source, replacing(out / path.relative_to(run)) as file:
                         shutil.copyfileobj(source, file)
+            for folder in files.run_folders(out):
+                write_report(folder)  # It names the model by its path.
     return status
 
 

@@ -6,17 +6,23 @@ import math
 import os
 import random
 import shutil
+import threading
+import time
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from rayscreen.errors import RayscreenError
 from rayscreen.runs import folder as files
+from rayscreen.runs.report import live
 from rayscreen.runs.report.page import write_report
-from rayscreen.runs.report.plot import AxisScale, number
+from rayscreen.search.records import Progress
 
 SCRIPT = "<script>window.ran=1</script>"
+LINK = '<a href="https://example.org">&amp;</a>'
 IMAGE = '"><img src=x onerror="window.ran=1">'
+A4_PIXELS = 688  # between the margins
 INFO = files.RunInfo(
     data="concrete.csv",
     target="strength",
@@ -78,7 +84,9 @@ def start_run(folder, trials, **changes):
         write_csv(folder / files.TRIALS, trials)
 
 
-def finish_run(folder, trials, pairs=((1, 2), (5, 4), (9, 9)), part="test", pick=min, **changes):
+def finish_run(
+    folder, trials, pairs=((1, 2), (5, 4), (9, 9)), part="test", pick=min, columns=None, **changes
+):
     best = pick((trial for trial in trials if trial["status"] == "ok"), key=lambda t: t["score"])
     summary = files.Summary(
         best_params={"C": best["param_C"], "kernel": best["param_kernel"]},
@@ -100,7 +108,11 @@ def finish_run(folder, trials, pairs=((1, 2), (5, 4), (9, 9)), part="test", pick
         importance=[{"column": c, "mean": m, "std": 0.1} for c, m in [("water", 2), ("cement", 8)]],
     )
     files.write_record(folder / files.SUMMARY, dataclasses.replace(summary, **changes))
-    rows = [{"row": 1, "part": part, "actual": a, "predicted": p} for a, p in pairs]
+    rows = [
+        {"row": at + 2, "part": part, "actual": actual, "predicted": predicted}
+        | {name: values[at] for name, values in (columns or {}).items()}
+        for at, (actual, predicted) in enumerate(pairs)
+    ]
     write_csv(folder / files.PREDICTIONS, [rows[0] | {"part": "tuning"}, *rows])
 
 
@@ -122,40 +134,88 @@ def browser():
 @pytest.fixture
 def show(browser, tmp_path):
     """Build and open the report; it must load nothing else and raise no error."""
-    page = browser.new_page(offline=True)
+    pages = []
 
-    def show():
+    def show(**device):
+        pages.append(page := browser.new_page(offline=True, **device))
         address = write_report(tmp_path).as_uri()
         page.goto(address)
         assert [request.url for request in page.requests()] == [address]
         return page
 
     yield show
-    assert page.page_errors() == [] and page.console_messages() == []
+    for page in pages:
+        assert page.page_errors() == [] and page.console_messages() == []
+        page.close()
 
 
 def column(page, index):
     return page.locator(f"#leaderboard td:nth-child({index})").all_text_contents()
 
 
+def traces(page, within):
+    """Of each chart, as Plotly holds them."""
+    return page.locator(f"{within} .chart").evaluate_all("all => all.map(chart => chart.data)")
+
+
+def centre(dot):
+    dot.scroll_into_view_if_needed()
+    box = dot.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def hover_lines(page):
+    page.wait_for_selector(".hovertext")
+    return page.locator(".hovertext .line").all_text_contents()
+
+
 def test_a_finished_run_shows_every_part_and_sorts(tmp_path, show):
     trials = make_trials()
-    start_run(tmp_path, trials)
-    finish_run(tmp_path, trials, advice=["Widen C."])
+    start_run(tmp_path, trials, features=["cement", "water", "plant", "ash", "slag"])
+    members = [
+        {"trial": 1, "weight": 0.75, "params": {"kernel": "rbf", "scales": "learnt", "C": 2}},
+        {"trial": 2, "weight": 0.25, "params": {"kernel": "rbf", "target": "log"}},
+    ]
+    finish_run(
+        tmp_path,
+        trials,
+        columns={"lower": [0, 3.5, 8], "upper": [4, 4.5, 10], "time": [10, 9, 100]},
+        advice=["Widen C."],
+        members=members,
+        baselines={"mean": 16.5, "gradient boosting": 7.0},
+        constant_columns=["plant"],
+        responses=[{"column": "water", "values": [1, 2], "curves": {"mean": [8, 3]}}],
+        worst=[{"row": 77, "part": "test", "actual": 1, "predicted": 2, "cells": {"water": None}}],
+    )
     page = show()
-    assert page.inner_text("#test-score") == "6.125"
+    assert page.inner_text("#verdict") == (
+        "The saved model is a blend of 2 support vector regression models. On rows that its search "
+        "never saw, its RMSE is 6.125, 12.5% lower than gradient boosting's."
+    )
     assert float(page.inner_text("#tuning-score")) == round(min(t["score"] for t in trials), 3)
     assert "16.5" in page.inner_text("#baselines") and page.locator("#state").count() == 0
+    assert "75%\tsvr, rbf kernel, learnt scales" in page.inner_text("#members")
     assert page.inner_text(".advice") == "Widen C."
-    assert page.locator("figure h3").all_text_contents() == [
+    assert page.locator("figure:has(.point) h3").all_text_contents() == [
         "Predicted against actual",
         "Residuals",
+        "Actual and predicted over time",
+        "water",
         "Best score over time",
-        "Score over C and gamma (svr, rbf)",
-        "Score over C (twsvr, linear)",
+        "svr, rbf kernel, standardised columns",
+        "twsvr, linear kernel, standardised columns",
     ]
+    fit, residuals, (band, predicted, actual) = traces(page, "#predictions")
+    assert (fit[0]["x"], fit[0]["y"], residuals[0]["y"]) == ([1, 5, 9], [2, 4, 9], [-1, 1, 0])
+    assert (actual["x"], actual["y"], predicted["y"]) == ([9, 10, 100], [5, 1, 9], [4, 2, 9])
+    assert band["y"] == [4.5, 4, 10, 8, 0, 3.5] and "67% of 3" in page.inner_text("#coverage")
+    assert page.locator("#worst td").all_text_contents() == ["77", "test", "1", "2", "–"]
     assert page.locator("#importance th").all_text_contents() == ["cement", "water"]
+    assert "plant" in page.inner_text("#constant") and "2 columns" in page.inner_text("#skipped")
     assert "25% proved, 50% set aside" in page.inner_text("#screening")
+
+    page.mouse.move(*centre(page.locator("#predictions .point").nth(1)))
+    assert hover_lines(page)[:4] == ["Row 3", "time 9", "actual 5", "predicted 4"]
 
     def order(key, reverse=False):
         return [str(trial["trial"]) for trial in sorted(trials, key=key, reverse=reverse)]
@@ -166,47 +226,121 @@ def test_a_finished_run_shows_every_part_and_sorts(tmp_path, show):
         assert column(page, 2) == order(lambda trial: trial["param_C"], reverse)
 
 
-def test_dots_and_the_record_line_lie_where_the_numbers_say(tmp_path, show):
-    scores = [3, 4, 2, 2.5, 1]
-    trials = [trial | {"score": s} for trial, s in zip(make_trials(5), scores, strict=True)]
+def test_every_trial_is_shown_and_samples_are_kept_apart(tmp_path, show):
+    trials = [trial | {"param_sample": ""} for trial in make_trials(40)]
+    for at, score in [(0, 5.5), (1, 4), (2, 4.5), (4, 3)]:
+        trials[at] |= {"param_sample": 2500, "score": score}
+    trials[5] |= {"status": "pruned", "score": ""}
+    trials[7] |= {"status": "timed_out", "score": ""}
+    trials[9]["score"] = trials[11]["score"] = 6.0  # of two kinds
     start_run(tmp_path, trials)
-    finish_run(tmp_path, trials, pairs=[(0, 10), (10, 0)])
-    page = show()
-    fit = page.locator("svg").first
-    zero, ten = (
-        float(fit.locator("text", has_text=t).first.get_attribute("x")) for t in ("0", "10")
-    )
-    dots = fit.locator("circle").evaluate_all("all => all.map(c => c.getAttribute('cx'))")
-    assert list(map(float, dots)) == [zero, ten]
-    corners = [point.split(",") for point in page.get_attribute(".record", "points").split()]
-    heights = list(dict.fromkeys(float(y) for _, y in corners))
-    assert len(heights) == 3 and heights == sorted(heights)
-    assert heights[1] == pytest.approx((heights[0] + heights[2]) / 2, abs=0.1)
+    page = show(color_scheme="dark")
+    assert column(page, 2)[-6:] == ["4", "1", "2", "0", "5", "7"]
+    assert column(page, 4)[-3:] == ["scored", "pruned", "timed out"]
+    (on_sample, record, on_all, *_), *maps = traces(page, "#search")
+    assert (len(on_sample["x"]), len(on_all["x"])) == (4, 34) and record["y"] == [5.5, 4, 3, 3]
+    assert [trace.get("name") for each in maps for trace in each].count("best") == 1
+    dots = {
+        text.split("</b>")[0].split()[-1]: (colour, symbol)
+        for (own, *_) in maps
+        for text, colour, symbol in zip(
+            own["hovertext"], own["marker"]["color"], own["marker"]["symbol"], strict=True
+        )
+    }
+    assert len(dots) == 40 and dots["9"] == dots["11"] != dots["3"]
+    assert [dots[number][1] for number in "570"] == ["x", "x", "square"]
 
 
-def test_classification_with_text_that_must_stay_text(tmp_path, show):
+def test_text_stays_text_on_a_phone_and_ten_classes_fit_on_paper(tmp_path, show):
     trials = make_trials(8)
     trials[0] |= {"status": "failed", "score": "", "error": SCRIPT}
     trials[1]["param_kernel"] = IMAGE
     names = {"target": SCRIPT, "data": IMAGE, "features": [IMAGE, "=1+1", "{{ 7 * 7 }}"]}
     task = {"classification": True, "metric": "accuracy", "lower_is_better": False}
     start_run(tmp_path, trials, notes=[SCRIPT], warnings=[IMAGE], **names, **task)
-    pairs = [(SCRIPT, SCRIPT), (SCRIPT, "NA"), (SCRIPT, SCRIPT), ("NA", "NA")]
-    finish_run(
-        tmp_path, trials, pairs, pick=max, importance=[{"column": IMAGE, "mean": 1, "std": 0}]
-    )
-    page = show()
-    assert page.evaluate("window.ran") is None and page.locator("img").count() == 0
+    others = ["10", "9", "'+", "'-", *(f"long_name_of_class_{n}" for n in range(4))]
+    pairs = [(SCRIPT, SCRIPT), (SCRIPT, "NA"), (SCRIPT, SCRIPT), *((c, c) for c in others)]
+    curve = {"column": "<i>a</i>", "values": ["<b>1</b>", LINK], "curves": {LINK: [0.5, 1]}}
+    importance = [{"column": "Superplasticizer", "mean": 1, "std": 0}]
+    finish_run(tmp_path, trials, pairs, pick=max, importance=importance, responses=[curve])
+    page = show(viewport={"width": 390, "height": 800}, has_touch=True, is_mobile=True)
     assert page.inner_text("h1") == f"Predicting {SCRIPT}"
     assert page.locator("#data .chips span").all_text_contents() == names["features"]
-    assert page.locator(".confusion td").all_text_contents() == ["2", "1", "67%", "0", "1", "100%"]
+    classes = page.locator(".confusion th span").all_text_contents()
+    assert classes[:6] == ["9", "10", "+", "-", SCRIPT, "NA"]
+    counts = page.locator(".confusion tr:nth-child(6) td").all_text_contents()
+    assert counts == [*"0000210000", "67%"]
     assert SCRIPT in page.inner_text("#problems")
-    scores = list(map(float, column(page, 3)))
+    scores = [float(cell.rstrip("%")) for cell in column(page, 3)[:-1]]
     assert len(scores) == 7 and scores == sorted(scores, reverse=True)
+
+    page.touchscreen.tap(*centre(page.locator("#responses .point").first))
+    assert hover_lines(page)[0] == "at <b>1</b>"
+    assert page.locator("#responses .ytick text").first.text_content() == "<b>1</b>"
+    assert page.evaluate("window.ran") is None and page.locator("img, a").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.locator(".xtick text").first.bounding_box()["height"] >= 12
+    assert page.locator("#importance th").bounding_box()["height"] < 30  # one line
+
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": A4_PIXELS, "height": 1000})
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    parts = page.locator("table, .main-svg")
+    rights = parts.evaluate_all("all => all.map(each => each.getBoundingClientRect().right)")
+    assert max(rights) <= A4_PIXELS
 
 
 def text_of(folder):
-    return " ".join(write_report(folder).read_text(encoding="utf-8").split())
+    """Without Plotly's script."""
+    page = write_report(folder).read_text(encoding="utf-8")
+    return " ".join(page.partition('<script id="plotly">')[0].split())
+
+
+def test_weights_and_percentages_are_named(tmp_path):
+    trials = make_trials(3)
+    start_run(tmp_path, trials, metric="MAPE", options={"weight": "trust"})
+    finish_run(tmp_path, trials, [(10, 12), (10, 10)], columns={"weight": [1, 3]}, test_score=0.05)
+    text = text_of(tmp_path)
+    assert "weighted MAPE is <b>5%</b>" in text and "weighted</b> by trust" in text
+    assert "counting alike, the test MAPE is <b>10%</b>" in text
+
+
+def test_a_released_run_folder_and_its_command(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "cli" / "format1", tmp_path / "my runs" / "wave")
+    monkeypatch.chdir(tmp_path)
+    text = text_of(Path("my runs/wave"))
+    assert "one support vector regression model" in text and "Predicted against actual" in text
+    assert "rayscreen predict &#39;my runs/wave/model.rayscreen&#39; NEW_DATA" in text
+
+
+def test_a_resumed_nested_search_keeps_its_report_current(tmp_path, monkeypatch):
+    trials = make_trials(6)
+    start_run(tmp_path, trials)
+    finish_run(tmp_path, trials, stopped_by="interrupt")
+    assert "was interrupted" in text_of(tmp_path)
+    pages, written = [], threading.Event()
+
+    def write(folder):
+        pages.append(text_of(folder))
+        written.set()
+        if len(pages) == 1:
+            raise OSError("a full disk must not end the search")
+
+    monkeypatch.setattr(live, "write_report", write)
+    report = live.LiveReport(tmp_path, searches=4, trials=40)
+    report.begin_search()
+    report.begin_search()
+    report.update(Progress(10, 40, 60.0, 180.0, (), (), 0, 0.0))
+    with report:
+        assert written.wait(60)
+        left_by_a_kill = files.read_state(tmp_path)
+    running, ended = pages[0], pages[-1]
+    assert "search 2 of 4" in running and "10 of 40 trials" in running
+    assert "About 11 minutes" in running and "was interrupted" not in running
+    assert "unning at" in running and "unning at" not in ended
+    overdue = dataclasses.replace(left_by_a_kill, expires=time.time() - 1)
+    files.write_record(tmp_path / files.PROGRESS, overdue)
+    assert "unning at" not in text_of(tmp_path)
 
 
 def test_a_running_search_cut_at_any_byte(tmp_path):
@@ -240,7 +374,7 @@ def test_a_large_run_gives_a_small_page(tmp_path):
     start_run(tmp_path, trials)
     finish_run(tmp_path, trials, [(row, row + row % 997) for row in range(20_000)])
     text = text_of(tmp_path)
-    assert "best 1,000 of 5,000" in text and len(text) < 2_000_000
+    assert "1,000 of 5,000 trials" in text and len(text) < 3_500_000
 
 
 @pytest.mark.parametrize(
@@ -248,7 +382,11 @@ def test_a_large_run_gives_a_small_page(tmp_path):
     [
         (files.TRIALS, "a,b\n1,2\n", "trials.csv is damaged: it has no column 'trial'"),
         (files.TRIALS, "a,b\n1\n1,2\n", "differ in length"),
-        (files.PREDICTIONS, "part,actual,predicted\ntest,x,1\n", "predictions.csv is damaged"),
+        (
+            files.PREDICTIONS,
+            "row,part,actual,predicted\n2,test,x,1\n",
+            "predictions.csv is damaged",
+        ),
     ],
 )
 def test_a_damaged_file_is_named(tmp_path, name, content, message):
@@ -257,12 +395,3 @@ def test_a_damaged_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(RayscreenError, match=message):
         write_report(tmp_path)
-
-
-@pytest.mark.parametrize("log", [False, True])
-@pytest.mark.parametrize("ends", [(1, 10), (3, 40), (1e-9, 1e9), (2e-12, 9e-11), (1e5, 3e6)])
-def test_ticks_are_few_distinct_and_inside(ends, log):
-    scale = AxisScale.around("", ends, log)
-    labels = {number(tick, 7) for tick in scale.ticks()}
-    assert 2 <= len(labels) == len(scale.ticks()) <= 7
-    assert all(0 <= scale.share(tick) <= 1 for tick in scale.ticks())

@@ -58,6 +58,7 @@ class Dataset:
     target_name: str
     groups: np.ndarray | None
     times: np.ndarray | None  # dates as days
+    labels: dict[str, pd.Series]  # "time" and "group", as the file has them
     weights: np.ndarray | None
     duplicates: np.ndarray | None  # one number for the rows that are copies of each other
     rows: np.ndarray  # row numbers in the file
@@ -96,6 +97,7 @@ def select(table: Table, roles: Roles) -> Dataset:
         target_name=name,
         groups=pd.factorize(_complete(frame, roles.group))[0] if roles.group else None,
         times=_times(_complete(frame, roles.time)) if roles.time else None,
+        labels={role: frame[own] for role in ("time", "group") if (own := getattr(roles, role))},
         weights=None if weights is None else weights[frame.index].to_numpy(np.float64),
         duplicates=duplicates,
         rows=frame.index.to_numpy(),
