@@ -4,7 +4,17 @@ import argparse
 from pathlib import Path
 
 import pandas as pd
-from benchmarks import cluster, command, families, fits, interfaces, samplers, screening, searches
+from benchmarks import (
+    accuracy,
+    cluster,
+    command,
+    families,
+    fits,
+    interfaces,
+    samplers,
+    screening,
+    searches,
+)
 from benchmarks.common import say
 
 from rayscreen.models.warmup import compile_solver
@@ -12,9 +22,13 @@ from rayscreen.models.warmup import compile_solver
 BENCHMARKS = {
     function.__name__: function
     for function in (
+        accuracy.accuracy,
+        accuracy.accuracy_large,
+        accuracy.spectra,
+        accuracy.classes,
+        accuracy.shuffled_target,
         searches.quick,
         searches.headline,
-        searches.headline_two_folds,
         searches.untuned,
         searches.small,
         searches.racing_losses,
@@ -26,6 +40,7 @@ BENCHMARKS = {
         fits.search_memory,
         fits.first_run,
         command.whole_command,
+        command.default_command,
         cluster.ray_against_local,
         cluster.one_against_two_workers,
         cluster.many_candidates,
@@ -51,7 +66,7 @@ def main() -> None:
         epilog="\n".join(listing),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("folder", type=Path, help="holds NAME.csv: numeric, with a column `target`")
+    parser.add_argument("folder", type=Path, help="holds the tables, as NAME.csv")
     parser.add_argument("names", nargs="*", metavar="name", help="default: headline")
     parser.add_argument("--quick", action="store_true", help="the same as the name quick")
     arguments = parser.parse_args()

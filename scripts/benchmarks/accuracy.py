@@ -17,7 +17,7 @@ from sklearn.metrics import root_mean_squared_error
 from sklearn.model_selection import GridSearchCV
 
 import rayscreen
-from benchmarks.common import FOLDS, MSE, Row, find, timed
+from benchmarks.common import FOLDS, MSE, Row, find
 from rayscreen.cli.main import main
 
 SEEDS = (0, 1, 2)
@@ -110,15 +110,14 @@ def _table(folder: Path, name: str, rows: int | None = None, seed: int = 0) -> p
 
 
 def _tune(table: pd.DataFrame, seed: int, *options: str) -> tuple[dict[str, Any], Any, Any]:
-    """The run's summary with its whole time, the positions of the test rows, and predictions."""
+    """The run's summary, the positions of the test rows, and predictions."""
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
         data, out = Path(scratch, "data.csv"), Path(scratch, "run")
         table.to_csv(data, index=False)
         command = ["tune", str(data), "--out", str(out), "--seed", str(seed), "--engine", "local"]
-        status, seconds = timed(lambda: main([*command, *options]))
-        if status:
+        if status := main([*command, *options]):
             raise RuntimeError(f"the command ended with status {status}")
-        summary = json.loads((out / "summary.json").read_text()) | {"seconds": seconds}
+        summary = json.loads((out / "summary.json").read_text())
         predictions = pd.read_csv(out / "predictions.csv")
     # The file counts its rows from 1, and the first holds the names.
     return summary, predictions["row"][predictions["part"] == "test"].to_numpy() - 2, predictions
@@ -129,14 +128,12 @@ def _compare(table: pd.DataFrame, seed: int, with_plain: bool) -> Row:
     theirs, ours = _catboost(table, test), summary["test_score"]
     row = {"default": ours / theirs, "`--single`": (summary["single_test_score"] or ours) / theirs}
     if not with_plain:
-        return row | {"seconds": summary["seconds"], "fifths": _coverage(predictions)}
+        return row | {"fifths": _coverage(predictions)}
     plain = _tune(table, seed, "--space", "plain")[0]
     return row | {
         "plain": plain["test_score"] / theirs,
         "test ÷ tuning": ours / summary["cv_score"],
         "test ÷ tuning, plain": plain["test_score"] / plain["cv_score"],
-        "seconds": summary["seconds"],
-        "seconds, plain": plain["seconds"],
     }
 
 

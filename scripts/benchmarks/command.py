@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from benchmarks.common import Row, timed
+from benchmarks.common import Row, find, timed
 from rayscreen.search.engines.ray_tune import settings
 
 ROUNDS = 3
@@ -30,7 +30,7 @@ ray.shutdown()
 
 def whole_command(folder: Path) -> Iterator[Row]:
     """`tune --space svr` on abalone, from Python's start to its end: medians of rounds in turn."""
-    table = folder / "abalone.csv"
+    table = find(folder, "abalone")
     rounds = [(_tune(table, "local"), _tune(table, "ray"), _bare_ray()) for _ in range(ROUNDS)]
     local, ray, bare = map(statistics.median, zip(*rounds, strict=True))
     yield {"what": "tune --engine local", "seconds": local}
@@ -39,11 +39,21 @@ def whole_command(folder: Path) -> Iterator[Row]:
     yield {"what": "ray.init, two empty actors and ray.shutdown", "seconds": bare}
 
 
-def _tune(table: Path, engine: str) -> float:
+def default_command(folder: Path) -> Iterator[Row]:
+    """The command with no option but `--out`, on Ray, and on small tables the plain space too."""
+    for name in ("concrete", "abalone", "wine_white", "bike_hour", "california"):
+        table = find(folder, name)
+        rows = len(table.read_bytes().splitlines()) - 1
+        plain = _tune(table, "ray", "plain") if rows <= 5000 else None
+        seconds = _tune(table, "ray", "default")
+        yield {"table": name, "rows": rows, "default, s": seconds, "plain, s": plain}
+
+
+def _tune(table: Path, engine: str, space: str = "svr") -> float:
     # The address keeps the search off any cluster that is running.
     where = ["--engine", engine, *["--address", "local"] * (engine == "ray")]
     with tempfile.TemporaryDirectory() as scratch:
-        options = ["--space", "svr", "--out", str(Path(scratch, "run")), *where]
+        options = ["--space", space, "--out", str(Path(scratch, "run")), *where]
         return _python(["-m", "rayscreen", "tune", str(table), *options], os.environ)
 
 

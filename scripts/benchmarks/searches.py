@@ -33,11 +33,6 @@ def headline(folder: Path) -> Iterator[Row]:
     return compare(folder, SETS)
 
 
-def headline_two_folds(folder: Path) -> Iterator[Row]:
-    """The headline, but every side runs only two of the five folds on the three large sets."""
-    return compare(folder, SETS, large_folds=2)
-
-
 def quick(folder: Path) -> Iterator[Row]:
     """The headline's two smallest sets."""
     return compare(folder, QUICK_SETS)
@@ -53,14 +48,14 @@ def small(folder: Path) -> Iterator[Row]:
     return compare(folder, SMALL_SETS)
 
 
-def compare(folder: Path, sets: dict[str, Any], large_folds: int = 5) -> Iterator[Row]:
+def compare(folder: Path, sets: dict[str, Any]) -> Iterator[Row]:
     peers = _peers()
     for model in peers.values():
         _start_workers(model)
     rows = []
     for name, size in sets.items():
         X, y = load(folder, name, size)
-        folds = list(FOLDS.split(X))[: large_folds if len(X) > 2000 else None]
+        folds = list(FOLDS.split(X))
         for kind, space in _spaces(X).items():
             rows.append(_workload(f"{name}, {kind}", space, X, scale(y), folds, peers))
             yield rows[-1]
@@ -138,7 +133,6 @@ def _workload(
     return {
         "workload": name,
         "rows": len(X),
-        "folds": len(folds),
         "rayscreen, s": seconds,
         **{f"{peer}, s": times.get(peer) for peer in (*peers, "precomputed")},
         "× GridSearchCV": times["GridSearchCV"] / seconds,
