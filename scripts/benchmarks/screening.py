@@ -69,10 +69,10 @@ def reuse(folder: Path) -> Iterator[Row]:
     split = np.split(np.arange(len(y)), [REUSE_ROWS])
     for (name, family), sampler in product(MODELS.items(), ("random", "pso", "optuna")):
         target = y > 0 if is_classifier(family()) else y
-        options = {"sampler": sampler, "n_trials": REUSE_CANDIDATES, "random_state": 0}
-        search = SearchCV(family(), name, cv=[split], n_jobs=1, refit=False, **options)
+        search = SearchCV(family(), name, sampler, REUSE_CANDIDATES, cv=[split], random_state=0)
+        search.set_params(n_jobs=1, refit=False)
         trials = _sources_first(search.fit(X, target).trials_)
-        places = {trial.number: place for place, trial in enumerate(trials)}
+        places: dict[int | None, int] = {each.number: at for at, each in enumerate(trials)}
         steps = [Step(trial.params, places.get(trial.source_trial)) for trial in trials]
         resolve = Resolver(family()).resolve
         models = [resolve(step.params).model for step in steps]
@@ -88,7 +88,7 @@ def reuse(folder: Path) -> Iterator[Row]:
 
 
 def _sources_first(trials: Sequence[TrialResult]) -> list[TrialResult]:
-    by_number = {trial.number: trial for trial in trials}
+    by_number: dict[int | None, TrialResult] = {trial.number: trial for trial in trials}
     needs = {number: {trial.source_trial} - {None} for number, trial in by_number.items()}
     return [by_number[number] for number in TopologicalSorter(needs).static_order()]
 
