@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 import psutil
 
 from rayscreen.search.engines.ray_tune import forks, settings
+from rayscreen.search.engines.ray_tune.session import listeners
 
 _DYING_SECONDS = 10  # A killed process that takes longer is stuck in the system, and past our help.
 _WORKER_COMMAND = "--python_worker_command="
@@ -60,7 +61,7 @@ def _stop_on_order(orders: int, folder: str) -> NoReturn:
         os._exit(0)  # Ray's exit hooks would wait for the processes that are gone.
 
 
-def _start(cpus: int, folder: str, home: str) -> dict[str, str]:
+def _start(cpus: int, folder: str, home: str) -> dict[str, Any]:
     if sys.platform == "linux":  # Windows has no fork, and macOS's libraries do not survive one.
         _start_by_forking(folder, home)
     import ray
@@ -71,7 +72,12 @@ def _start(cpus: int, folder: str, home: str) -> dict[str, str]:
     services.start_raylet = lambda *given, **named: start_raylet(*given, **named | free_port)
     # With no GPUs declared, Ray does not probe for them.
     context = ray.init("local", num_cpus=cpus, num_gpus=0, log_to_driver=False)
-    return {"address": ray.get_runtime_context().gcs_address, "dashboard": context.dashboard_url}
+    this = psutil.Process()
+    return {
+        "address": ray.get_runtime_context().gcs_address,
+        "dashboard": context.dashboard_url,
+        "listeners": list(listeners([this, *this.children(recursive=True)])),
+    }
 
 
 def _start_by_forking(folder: str, home: str) -> None:

@@ -202,8 +202,8 @@ def _start_local(stack: ExitStack, workers: int | None, announce: Announce) -> N
     if "error" in started:
         cause = started["error"].strip().splitlines()[0]
         raise RayscreenError(f"Ray did not start ({cause}); the local engine does not need it")
-    holder, driver = psutil.Process(head.process.pid), psutil.Process()
-    check_loopback(listeners([holder, *holder.children(recursive=True)]))
+    check_loopback({(host, port) for host, port in started["listeners"]})
+    driver = psutil.Process()
     users_own = listeners([driver])
     _connect(stack, started["address"], {"env_vars": settings.worker_home(str(Path.home()))})
     check_loopback(listeners([driver]) - users_own)
@@ -265,8 +265,8 @@ class _Head:
             stack.callback(self._stop)
             self.close = stack.pop_all().close
 
-    def wait(self) -> dict[str, str]:
-        """The cluster's address and its dashboard's, or else an error."""
+    def wait(self) -> dict[str, Any]:
+        """The cluster's address, its dashboard's and all that it listens on, or else an error."""
         lines, answers = [], self.process.stdout
         assert answers is not None
         # Windows cannot wait on a pipe with a time limit, or be interrupted in a wait.
