@@ -23,7 +23,14 @@ limits=(--num-cpus="$SLURM_CPUS_PER_TASK" --memory=$((SLURM_MEM_PER_NODE * 2 ** 
         --object-store-memory=$((2 ** 31)))
 head=$(hostname):6379
 
-ray start --head --port=6379 "${limits[@]}"
+# With --block, Ray ends with this script even where SLURM loses track of daemons.
+trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
+ray start --head --port=6379 "${limits[@]}" --block &
+until [[ $(ray status --address="$head" 2>/dev/null) == *CPU* ]]; do
+    kill -0 $!  # The job fails here if the head did.
+    sleep 2
+done
+
 others=$((SLURM_JOB_NUM_NODES - 1))
 if ((others)); then
     srun --nodes="$others" --ntasks="$others" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
