@@ -4,8 +4,7 @@ import math
 import shlex
 import signal
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -163,23 +162,17 @@ def _run_all(runs: list[_Run], options: TuneOptions, observer: Observer) -> list
     """Why each run stopped."""
     _introduce(runs[0], observer)
     on_ray = options.engine == "ray"
+    session = ray_session(options.address, options.workers, observer.say) if on_ray else None
     if on_ray:
         _learn_ahead(runs[0], runs[0].job.plan.main)  # while its head starts
     stops: list[str] = []
-    with ExitStack() as session, ThreadPoolExecutor(1) as aside:
-        if on_ray:
-            session.enter_context(ray_session(options.address, options.workers, observer.say))
-
-        def searched(run: _Run) -> None:
-            if run is runs[-1]:
-                aside.submit(session.close)  # Ray stops during the final fits.
-
+    with session or nullcontext():
         for run in runs:
             if stops:
                 observer.say("")
                 _introduce(run, observer)
             with interrupts.allowed():
-                stops.append(_run_one(run, observer, searched).stopped_by)
+                stops.append(_run_one(run, observer).stopped_by)
             if interrupts.received or "interrupt" in stops:
                 return [*stops, "interrupt"]
     return stops
@@ -201,7 +194,7 @@ def _introduce(run: _Run, observer: Observer) -> None:
     )
 
 
-def _run_one(run: _Run, observer: Observer, searched: Callable[[_Run], None]) -> Summary:
+def _run_one(run: _Run, observer: Observer) -> Summary:
     with run.report:
         outcome = _search(run, *run.searches()[0], "Search", observer)
         interrupts.deferred = True
@@ -214,7 +207,6 @@ def _run_one(run: _Run, observer: Observer, searched: Callable[[_Run], None]) ->
                 outcome = replace(outcome, stopped_by="time_budget") if cut_short else outcome
             except KeyboardInterrupt:
                 interrupts.received = True
-        searched(run)
         observer.say("Fitting the winner on all rows, and testing it.")
         summary = conclude(run.job, outcome, nested, run.folder)
     observer.finished(run.folder, summary)
