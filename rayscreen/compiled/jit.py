@@ -133,7 +133,8 @@ class _Cache(caching.FunctionCache):
 
 def _cached(function: Callable[..., Any], **flags: Any) -> Any:
     # Unless it is said, a loop that a `leaf` calls could not allocate either.
-    dispatcher: Any = numba.njit(function, **_FLAGS | {"_nrt": True} | flags)
+    flags["_nrt"] = True
+    dispatcher: Any = numba.njit(function, **flags, **_FLAGS)
     link_by_address(dispatcher)
     with suppress(RuntimeError):  # neither the package's folder nor a home is writable
         dispatcher._cache = _Cache(function)
@@ -174,8 +175,8 @@ def part(function: Callable[..., Any]) -> Any:
 
 def leaf(function: Callable[..., Any]) -> Any:
     """What is built into its compiled callers. It allocates nothing, so counts no references."""
-    flags = _FLAGS | {"no_cpython_wrapper": True, "forceinline": True, "_nrt": False}
-    return numba.njit(function, **flags)
+    flags: dict[str, Any] = {"no_cpython_wrapper": True, "forceinline": True, "_nrt": False}
+    return numba.njit(function, **flags, **_FLAGS)
 
 
 _SAME_SIZE = {types.float32: types.int32, types.int32: types.float32}
