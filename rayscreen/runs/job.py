@@ -17,8 +17,8 @@ from rayscreen.runs.encoder import TableEncoder
 from rayscreen.runs.metrics import Predictions, ScoringMetric, choose_metric, metrics_for
 from rayscreen.runs.options import PLAIN_SPACE, TuneOptions
 from rayscreen.runs.preparation import (
-    Preparation,
     KeyTranslation,
+    Preparation,
     find_channels,
     fit_space,
     make_estimator,

@@ -21,7 +21,7 @@ from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 
-from benchmarks.common import MSE, Row, agreement, grid, load, ranges, say, timed
+from benchmarks.common import MSE, Row, agreement, find, grid, load, ranges, say, timed
 from rayscreen import SVR, ray_session
 from rayscreen.search.engines.ray_tune.service_record import HOME_VARIABLE
 from rayscreen.search.engines.ray_tune.settings import environment
@@ -100,7 +100,7 @@ def service(folder: Path) -> Iterator[Row]:
         return {"workload": name, "local, s": local, "service, s": served, "ratio": served / local}
 
     with tempfile.TemporaryDirectory() as home, environment({HOME_VARIABLE: home}):
-        tune = ("tune", folder / "abalone.csv", "--space", "plain", "--out")
+        tune = ("tune", find(folder, "abalone"), "--space", "plain", "--out")
         command("up")
         try:
             # The first also imports Ray.
