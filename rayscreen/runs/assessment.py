@@ -1,7 +1,9 @@
 """Testing a winner on rows that no search has seen: its scores and baselines."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,9 +23,12 @@ from rayscreen.runs.package import build_predictor
 from rayscreen.runs.preparation import learn_scales
 from rayscreen.runs.splits import Rows, Split, Stage
 from rayscreen.search.evaluation import refit
-from rayscreen.search.records import SAMPLE
+from rayscreen.search.objective import Objective
+from rayscreen.search.records import SAMPLE, Params
+from rayscreen.system.threads import available_cores, worker_pool
 
 RIDGE_PENALTIES = np.logspace(-3, 5, 17)
+MOST_ROWS_SIDE_BY_SIDE = 50_000  # beyond it, each fit may take its whole budget of memory
 BOOSTING = "gradient boosting"
 MOST_BOOSTED_CELLS = 25_000_000  # times classes; beyond it, that baseline would take minutes
 
@@ -55,7 +60,20 @@ def fit(job: Job, choice: Choice, rows: Rows) -> list[tuple[Any, float]]:
     whole = [{k: v for k, v in trial.params.items() if k != SAMPLE} for trial, _ in choice.members]
     learn_scales(objective, whole)
     weights = (weight for _, weight in choice.members)
-    return [(refit(objective, params), w) for params, w in zip(whole, weights, strict=True)]
+    return list(zip(_refit_all(objective, whole), weights, strict=True))
+
+
+def _refit_all(objective: Objective, members: list[Params]) -> list[Any]:
+    """Side by side, as one fit keeps a second core only partly busy."""
+    cores, cancel = available_cores(), threading.Event()
+    if len(members) == 1 or objective.data.n_rows > MOST_ROWS_SIDE_BY_SIDE:
+        return [refit(objective, params) for params in members]
+    fit_one = partial(refit, objective, workers=max(cores // len(members), 1), cancel=cancel)
+    with worker_pool(min(cores, len(members))) as pool:
+        try:
+            return list(pool.map(fit_one, members))
+        finally:
+            cancel.set()
 
 
 def assess(job: Job, winners: list[Trained]) -> Assessment:

@@ -153,7 +153,7 @@ class KeyTranslation:
     def __call__(self, given: Params) -> Params:
         params = {name: value for name, value in given.items() if name not in _PLAIN}
         kind = _departures(given)
-        own = {name: kind[name] for name in ("snv", "derivative") if name in kind}
+        own: Params = {name: kind[name] for name in ("snv", "derivative") if name in kind}
         if not needs_scaling(given.get("kernel")):
             own["scale"] = False
         if "scales" in kind:
