@@ -127,8 +127,8 @@ def svc_search(folder: Path) -> list[Row]:
         X, y = load(folder, name, size)
         sets.append((name, classes, X, pd.qcut(y, classes, labels=False)))
     for classes in (10, 30, 100):
-        blobs = make_blobs(1500, 10, centers=classes, cluster_std=4, random_state=0)
-        sets.append(("blobs", classes, *blobs))
+        X, y = make_blobs(1500, 10, centers=classes, cluster_std=4, random_state=0)
+        sets.append(("blobs", classes, X, y))
     for name, classes, features, labels in sets:
         X = scale(features)
         grid = {"C": 2.0 ** np.arange(-3, 10, 2), "gamma": 4.0 ** np.arange(-2, 2) / X.shape[1]}
