@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -113,12 +113,11 @@ class Reporter:
 def main() -> int:
     # Workers need neither the job's variables nor its copy of the data.
     os.environ[_JOB_CONFIG] = json.dumps(json.loads(os.environ[_JOB_CONFIG]) | {"runtime_env": {}})
-    with interrupts.handled(), ExitStack() as stack:
-        if folder := os.environ.pop(submission.FOLDER_VARIABLE, None):
-            del os.environ["RAY_ADDRESS"]  # The service is joined by its record.
-            return _run(Path(folder))
-        stack.enter_context(session.ray_session())
-        return _run(_unpack(Path(session.connected_node().get_logs_dir_path())))
+    if folder := os.environ.pop(submission.FOLDER_VARIABLE, None):
+        del os.environ["RAY_ADDRESS"]  # The service is joined by its record.
+    with interrupts.handled(), session.ray_session():
+        logs = Path(session.connected_node().get_logs_dir_path())
+        return _run(Path(folder) if folder else _unpack(logs))
 
 
 def _unpack(logs: Path) -> Path:
@@ -148,6 +147,9 @@ def _run(folder: Path) -> int:
         reporter.end("failed", str(error))
         print(f"rayscreen: error: {error}", file=sys.stderr)
         return 1
+    except Exception as error:
+        reporter.end("failed", f"{type(error).__name__}: {error}")
+        raise
     return 0
 
 

@@ -148,6 +148,8 @@ def _keep(mark: str, workers: int | None, tell: Callable[[str, str], None]) -> N
             raise RayscreenError("Ray's dashboard, which takes its jobs, did not start")
         if node.dashboard_agent_listen_port <= 0:
             raise RayscreenError("Ray's agent, which runs its jobs, did not start")
+        # As `ray start` does. Without it, Ray sends a job to any cluster on this machine.
+        Path(node.get_temp_dir_path(), "ray_current_cluster").write_text(node.gcs_address)
         family = psutil.Process().children(recursive=True)
         session.check_loopback(session.listeners(family))
         vital = [each for each in filter(_is_alive, family) if each.name().startswith(_VITAL)]

@@ -138,7 +138,7 @@ def test_a_short_search_finishes_beside_a_long_one(service, run, until, home):
     run("tune", ODD_FILE, *SHORT, "--detach", "--name", "short")
     Path(ODD_FILE).unlink()
     short = until("short", is_over)
-    assert (short["state"], short["trials"]) == ("finished", 6)
+    assert (short["state"], short["trials"]) == ("finished", 6), short["reason"]
     until("long", lambda search: search["workers"] == service.workers)
     assert [line.split()[:2] for line in run("status").splitlines()[1:]] in (
         [["long", state], ["short", "finished"]] for state in ("running", "waiting")
