@@ -123,7 +123,8 @@ class Searches(ABC):
 
     def stop(self, names: Collection[str]) -> None:
         """Returns when their jobs have ended."""
-        deadline, told = time.monotonic() + _STOP_SECONDS, set()
+        deadline = time.monotonic() + _STOP_SECONDS
+        told: set[str] = set()
         while (dashboard := self.dashboard) is not None:
             latest = {name: jobs[-1] for name, jobs in self._jobs().items() if name in names}
             active = {name: job for name, job in latest.items() if job["status"] in ACTIVE}
