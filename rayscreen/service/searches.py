@@ -37,6 +37,7 @@ _JOB_COMMAND = ("-P", "-m", "rayscreen.service.detached")  # Nothing of the user
 _NAME, _SITTING = "rayscreen_search", "rayscreen_sitting"  # in a job's metadata
 _NOT_INHERITED = ("workers", "time_budget")
 _STOP_SECONDS = 120
+_TRIAL_LOG = "trials.jsonl"  # search.log names it too, but is slow to import
 
 
 def searches_at(address: str | None) -> "Searches":
@@ -73,7 +74,11 @@ class Searches(ABC):
             if name in saved:
                 with suppress(RayscreenError):  # One damaged file must not hide the others.
                     status = SearchStatus.parse(self._read(saved[name]))
+            was_active = status.active
             _reconcile(status, jobs[name][-1] if name in jobs else None)
+            if was_active and not status.active:  # Its last trials came after its last status.
+                logs = self._files(f"{name}/{RUN}/**/{_TRIAL_LOG}")
+                status.trials = sum(self._read(path).count(b"\n") for path in logs)
             statuses.append(status)
         return statuses
 

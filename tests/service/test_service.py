@@ -218,6 +218,7 @@ def test_searches_outlive_it(service, run, until):
     assert stopped["state"] == "stopped"
     run("fetch", "long", "--out", "long")
     before = Run(Path("long")).trials
+    assert len(before) == stopped["trials"]
 
     run("up")
     run(*resume, "--trials", str(len(before) + 5))
