@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 from ray._common.usage.usage_lib import is_ray_init_cluster
-from ray.core.generated.common_pb2 import NodeDeathInfo
+from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

@@ -68,7 +68,8 @@ def _start(cpus: int, folder: str, home: str) -> dict[str, Any]:
     from ray._private import services
 
     # The agent that takes jobs has a fixed port, which another cluster on this machine may hold.
-    start_raylet, free_port = services.start_raylet, {"dashboard_agent_listen_port": 0}
+    start_raylet = services.start_raylet
+    free_port: dict[str, Any] = {"dashboard_agent_listen_port": 0}
     services.start_raylet = lambda *given, **named: start_raylet(*given, **named | free_port)
     # With no GPUs declared, Ray does not probe for them.
     context = ray.init("local", num_cpus=cpus, num_gpus=0, log_to_driver=False)
@@ -87,7 +88,8 @@ def _start_by_forking(folder: str, home: str) -> None:
     from ray import _raylet
     from ray._private import services
 
-    _raylet.getproctitle()  # It finds the title's place only until the variables change.
+    # Ray can find the place of a process's title only until a fork replaces the variables.
+    _raylet.getproctitle()  # type: ignore[attr-defined]
     worker = forks.start_server(f"{folder}/workers", lambda: _preload_worker(home))
     _preload_dashboard()
     service = forks.start_server(f"{folder}/services", lambda: None)
