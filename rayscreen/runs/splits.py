@@ -21,6 +21,7 @@ DEFAULT_GAP_SHARE = 0.01
 # A score such as R² is undefined or wild on fewer rows than this.
 MIN_ROWS_FOR_A_SCORE = 5
 ENOUGH_SCORED_ROWS = 2400  # to rank candidates and calibrate intervals
+ENOUGH_OF_EACH = 100  # groups, and rows of every class, among those
 MAX_FOLDS_TIMES_ROWS = 100_000_000  # each fold holds a number for every row
 
 
@@ -215,10 +216,19 @@ def _stage(
         return Stage(tuning, test, splitter.leave_one_out(tuning), pooled=True)
     folds = splitter.folds(tuning, options.folds, options.repeats)
     if may_skip and options.cv is None and options.repeats == 1:
-        while sum(len(scored) for _, scored in folds[1:]) >= ENOUGH_SCORED_ROWS:
+        while len(folds) > 1 and _score_enough(folds[1:], splitter):
             del folds[0]  # Of forward folds, the last are the most like the test.
     pooled = any(_too_thin(target[scored], splitter) for _, scored in folds)
     return Stage(tuning, test, folds, pooled, options.repeats)
+
+
+def _score_enough(folds: list[Split], splitter: Splitter) -> bool:
+    """Many rows are not enough if they come from a few groups, or hardly any are of some class."""
+    rows = np.concatenate([scored for _, scored in folds])
+    counts = [len(np.unique(splitter.units[rows]))]
+    if splitter.classes is not None:
+        counts.extend(np.bincount(splitter.classes[rows], minlength=splitter.classes.max() + 1))
+    return len(rows) >= ENOUGH_SCORED_ROWS and min(counts) >= ENOUGH_OF_EACH
 
 
 def _too_thin(scored: np.ndarray, splitter: Splitter) -> bool:

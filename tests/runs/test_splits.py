@@ -1,8 +1,12 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from rayscreen.errors import RayscreenError
-from rayscreen.runs.splits import Splitter
+from rayscreen.runs.options import TuneOptions
+from rayscreen.runs.splits import Splitter, make_plan
+from rayscreen.runs.tables.selection import Roles, select
+from rayscreen.runs.tables.table import Table
 
 SEEDS = range(12)
 
@@ -105,3 +109,16 @@ def test_an_impossible_split_names_its_cause(splitter, cause):
 def test_leave_one_out_has_a_limit():
     with pytest.raises(RayscreenError, match="1,001 folds"):
         Splitter(np.arange(1001)).leave_one_out(np.arange(1001))
+
+
+@pytest.mark.parametrize(
+    ("groups", "rare", "folds"), [(0, 0, 1), (2000, 0, 1), (10, 0, 5), (0, 5000, 1), (0, 200, 4)]
+)
+def test_a_large_table_skips_folds_only_if_enough_groups_and_classes_remain(groups, rare, folds):
+    rows = np.arange(20_000)
+    frame = pd.DataFrame({"x": np.sin(rows), "y": rows < rare if rare else np.cos(rows)})
+    if groups:
+        frame["g"] = rows % groups
+    roles = Roles(target="y", group="g" if groups else None, classification=bool(rare))
+    plan = make_plan(select(Table(frame, ""), roles), TuneOptions(), bool(rare), may_skip=True)
+    assert len(plan.main.folds) == folds
