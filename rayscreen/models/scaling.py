@@ -31,6 +31,7 @@ _COLUMN_PRIOR, _STRETCH_PRIOR, _ROTATION_PRIOR = 1.5, 0.25, 0.14
 _MANY_COLUMNS = 20  # beyond so many, the first shrinks, as each is a chance to fit noise
 _STEP = 0.7  # L-BFGS's unit for stretches and rotation, in their prior deviations
 _LEAST_NOISE = 3e-5  # what float32 can factorise
+_LEAST_WEIGHT = 1e-12  # of the mean; a row's noise is divided by it, and must fit in float32
 _MOST_ROTATED = 64  # features; the rotation has the square of that to learn
 _MOST_CLASSES = 20  # whole numbers with more values are taken for amounts
 # These bound the time of a fit, which grows with rows × block rows × (block rows + features).
@@ -115,8 +116,9 @@ def _sample(X: Array, targets: Array, weights: Array) -> tuple[Array, Array, Arr
     targets = targets - np.average(targets, axis=0, weights=weights)
     targets /= np.abs(targets).max() or 1.0
     targets /= math.sqrt(np.average(targets**2, axis=0, weights=weights).mean()) or 1.0
+    weights = np.maximum(weights / weights.mean(), _LEAST_WEIGHT)
     # Rounded as the likelihood takes them, so that the target's units leave no trace.
-    return X[first[chosen]], targets.astype(np.float32), weights / weights.mean()
+    return X[first[chosen]], targets.astype(np.float32), weights
 
 
 class _Pieces:

@@ -104,6 +104,12 @@ def test_rows_count_by_their_weights():
     assert heavy_first[[3, 7]].sum() > 0.8 and heavy_last[0] > 0.8
 
 
+def test_weights_that_fade_to_nothing_still_give_scales():
+    X, y = two_of_twelve(200)
+    weights = np.r_[np.ones(190), 10.0 ** -np.arange(30, 130, 10)]
+    assert LearntScaler().fit(X, y, weights).shares_[[3, 7]].sum() > 0.8
+
+
 def test_one_hot_columns_share_a_scale_and_other_flags_do_not():
     random = np.random.default_rng(0)
     codes, flags = random.integers(4, size=(2, 200)), random.random((200, 2)) < 0.5
