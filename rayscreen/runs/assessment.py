@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import RidgeClassifierCV, RidgeCV
@@ -114,16 +115,25 @@ def _baseline_predictions(job: Job, split: Split) -> dict[str, Predictions]:
         models = {"majority": DummyClassifier(), "ridge": RidgeClassifierCV(RIDGE_PENALTIES)}
         boosting, classes = HistGradientBoostingClassifier, len(np.unique(target))
     if known.size * max(classes - 1, 1) <= MOST_BOOSTED_CELLS:
-        models[BOOSTING] = boosting(early_stopping=False, random_state=0)
+        trees = boosting(early_stopping=False, random_state=0)
+        models[BOOSTING] = trees if job.classification else _near_one(trees, target)
 
     def predict(model: Any) -> Predictions:
-        model.fit(known, target, weights)
+        model.fit(known, target, sample_weight=weights)
         decide = getattr(model, "decision_function", lambda rows: np.zeros(len(rows)))
         return Predictions(scored, model.predict(new), decide(new) if classes == 2 else None)
 
     # OpenMP's threads spin while they wait, which on a busy machine is far slower than one.
     with threadpool_limits(1, "openmp"):
         return {name: predict(model) for name, model in models.items()}
+
+
+def _near_one(model: Any, target: np.ndarray) -> TransformedTargetRegressor:
+    """Boosting's gradients are float32, which a target may outrange. Powers of two lose nothing."""
+    _, power = np.frexp(np.abs(target).max())
+    return TransformedTargetRegressor(
+        model, func=lambda y: np.ldexp(y, -power), inverse_func=lambda y: np.ldexp(y, power)
+    )
 
 
 def _pooled(parts: Sequence[Predictions]) -> Predictions:

@@ -99,6 +99,15 @@ def test_a_skewed_target_is_transformed_and_scored_in_its_own_units():
     assert run.summary["baselines"]["gradient boosting"] == pytest.approx(expected, rel=0.05)
 
 
+def test_no_baseline_depends_on_the_units_of_the_target():
+    frame = wave(80)
+    usual = tune(frame, "--trials", "1").summary["baselines"]
+    for unit in (1e-90, 1e90):
+        run = tune(frame.assign(y=frame.y * unit), "--trials", "1", out=f"in{unit}")
+        found = {name: score / unit for name, score in run.summary["baselines"].items()}
+        assert found == pytest.approx(usual, rel=1e-3)
+
+
 def test_spectra_are_recognised_and_prepared(capsys):
     frame = spectra()
     run = tune(frame, "--space", "default", "--trials", "18")
