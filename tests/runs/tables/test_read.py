@@ -2,6 +2,7 @@ import csv
 import datetime
 import gzip
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import openpyxl
@@ -27,6 +28,9 @@ FRAME = pd.DataFrame(
 CSV = FRAME.to_csv(index=False, lineterminator="\n")
 HEADER, *LINES = CSV.splitlines(keepends=True)
 BODY = "".join(LINES)
+
+# Without a time, as each process must give a test the same name.
+gzipped = partial(gzip.compress, mtime=0)
 
 
 @pytest.fixture
@@ -55,7 +59,7 @@ SAME = {
     "bom": CSV.encode("utf-8-sig"),
     "utf-16": FRAME.to_csv(index=False, sep="\t").encode("utf-16"),
     "windows": CSV.encode("cp1252"),
-    "gzip": gzip.compress(CSV.encode()),
+    "gzip": gzipped(CSV.encode()),
     "parquet": FRAME.to_parquet(),
     "bars": FRAME.to_csv(index=False, sep="|"),
     "spaces": FRAME.to_csv(index=False, sep=" ").replace(" 2024", "    2024"),
@@ -207,7 +211,7 @@ def test_words_that_only_resemble_values_stay_text(read):
         ("a,b\nx,1\nТомск,2\n".encode("cp1251"), "row 3 .* --encoding"),
         ("城市,价格\n1,2\n".encode("gb18030"), "--encoding"),
         (bytes(range(256)) * 9, "not text"),
-        (gzip.compress(CSV.encode())[:-20], "cut short"),
+        (gzipped(CSV.encode())[:-20], "cut short"),
         (FRAME.to_parquet()[:-20], "cut short"),
         (b"PK\x03\x04 and no more", "workbook"),
         ("1 1:2\n" * 30 + "2 1:x\n", "row 31"),
