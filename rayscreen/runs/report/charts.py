@@ -77,7 +77,7 @@ def prediction_charts(rows: pd.DataFrame, target: str) -> list[Chart]:
     if "weight" in rows:
         sizes = np.maximum(13 * np.sqrt(rows.weight / rows.weight.max()), 3)
         marker |= {"size": sizes.round(1).tolist(), "line": {"width": 0}}
-    dots = {"mode": "markers", "marker": marker, "hovertext": list(rows.label)}
+    dots: Part = {"mode": "markers", "marker": marker, "hovertext": list(rows.label)}
     both, span = pd.concat([rows.actual, rows.predicted]), rows.predicted.agg(["min", "max"])
     ends = [both.min(), both.max()]
     return [
@@ -106,7 +106,7 @@ def _name_row(row: Part) -> str:
 def _time_chart(rows: pd.DataFrame, target: str) -> Chart:
     times = rows.time.map(parsed)  # Dates are in ISO's form, which sorts as text.
     rows = rows.assign(time=times).sort_values("time", kind="stable")
-    named = {"hovertext": list(rows.label)}
+    named: Part = {"hovertext": list(rows.label)}
     traces = []
     if rows.time.is_unique:
         if "lower" in rows:
@@ -164,7 +164,7 @@ def _response_chart(
         marker = {"size": 10 if is_text else 5, "color": colour}
         dots = (curve, places, "markers") if is_text else (values, curve, "lines+markers")
         traces.append(_trace(*dots, marker=marker, hovertext=labels))
-    layout = {"xaxis": _axis(response["column"]), "yaxis": outcome}
+    layout = {"xaxis": _axis(""), "yaxis": outcome}
     if is_text:
         names = [_text(value, TICK_LETTERS) for value in values]
         side = _axis("", tickvals=places, ticktext=names, range=[len(values) - 0.5, -0.5])
@@ -216,7 +216,7 @@ def progress_chart(scored: Sequence[TrialRow], metric: str, lower_is_better: boo
         shown = [group[at] for at in _evenly(len(group), MAX_TRIAL_DOTS)]
         symbols = [beyond if sign * trial.score > edge else "circle" for trial in shown]
         marker = {"color": colour, "size": 8, "opacity": 0.8, "symbol": symbols}
-        dots = _trial_dots(shown, metric) | {"marker": marker, "name": name}
+        dots: Part = _trial_dots(shown, metric) | {"marker": marker, "name": name}
         steps = [*(trial.finished_at for trial in own), end], map(height, [*own, own[-1]])
         line = {"color": colour, "shape": "hv", "width": 1.5}
         traces += [

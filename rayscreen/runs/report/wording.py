@@ -36,7 +36,7 @@ METRICS = {
 }
 PERCENTAGES = ("MAPE", "accuracy", "balanced accuracy")
 BASELINES = {
-    "gradient boosting": "Gradient boosting",
+    "gradient boosting": "Gradient boosting (untuned)",
     "ridge": "A linear model (ridge)",
     "mean": "Always the average",
     "majority": "Always the commonest class",
