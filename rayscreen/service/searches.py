@@ -114,7 +114,9 @@ class Searches(ABC):
             staged.mkdir()
             earlier = Submission(name) if is_new else self.download(name, staged, (INPUT, RUN))
             request = _updated(earlier, given)
-            typed = {kind: given[kind] for kind in ("data", "space") if kind in given}
+            typed: dict[str, str] = {
+                kind: given[kind] for kind in ("data", "space") if kind in given
+            }
             files = _files_among(typed)
             infos = check(request.options(staged, **typed))
             for part in (RUN, INPUT):  # The cluster has them.
