@@ -15,6 +15,7 @@ from rayscreen.deploy.kernel import Array
 from rayscreen.deploy.steps import Linear, Step, Warp, apply_steps
 from rayscreen.errors import RayscreenError
 from rayscreen.models.likelihood import likelihood
+from rayscreen.models.parameters import check_parameter
 from rayscreen.models.training import check_sample_weight
 from rayscreen.system.threads import blas_threads
 
@@ -56,6 +57,7 @@ class LearntScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.classes = classes
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        check_parameter("kernel", self.kernel)
         X, y = validate_data(self, X, y, dtype=np.float64, multi_output=True)
         weights = check_sample_weight(sample_weight, len(X))
         X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
@@ -81,8 +83,7 @@ class LearntScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             classes = y.dtype.kind != "f" and not isinstance(y.flat[0], int | float)
         if not classes:
             return check_array(y.reshape(len(y), -1), dtype=np.float64, input_name="y")
-        labels, codes = np.unique(y, return_inverse=True)
-        return np.eye(len(labels))[codes.ravel(), : 1 if len(labels) == 2 else None]
+        return np.hstack([_one_hot(labels) for labels in y.reshape(len(y), -1).T])
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -101,6 +102,12 @@ def is_skewed(values: Array, limit: float = _SKEWED) -> Array:
     unit = centred / np.maximum(np.abs(centred).max(axis=0), np.finfo(float).tiny)
     squares = unit * unit
     return np.abs((squares * unit).mean(axis=0)) > limit * squares.mean(axis=0) ** 1.5
+
+
+def _one_hot(labels: Array) -> Array:
+    """Two classes need only one column."""
+    classes, codes = np.unique(labels, return_inverse=True)
+    return np.eye(len(classes))[codes, : 1 if len(classes) == 2 else None]
 
 
 def _sample(X: Array, targets: Array, weights: Array) -> tuple[Array, Array, Array]:

@@ -104,10 +104,22 @@ def test_rows_count_by_their_weights():
     assert heavy_first[[3, 7]].sum() > 0.8 and heavy_last[0] > 0.8
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_weights_that_fade_to_nothing_still_give_scales():
     X, y = two_of_twelve(200)
     weights = np.r_[np.ones(190), 10.0 ** -np.arange(30, 130, 10)]
     assert LearntScaler().fit(X, y, weights).shares_[[3, 7]].sum() > 0.8
+
+
+def test_several_columns_of_labels_all_count():
+    X, _ = two_of_twelve(200)
+    shares = LearntScaler().fit(X, X[:, [1, 5]] > 0).shares_
+    assert set(np.argsort(shares)[-2:]) == {1, 5}
+
+
+def test_a_misspelt_kernel_is_refused():
+    with pytest.raises(RayscreenError, match="laplace"):
+        LearntScaler("laplace").fit(*two_of_twelve(20))
 
 
 def test_one_hot_columns_share_a_scale_and_other_flags_do_not():
