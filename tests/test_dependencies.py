@@ -25,7 +25,10 @@ def imported_by(folder):
 
 
 def test_the_package_imports_exactly_its_dependencies():
-    assert imported_by("rayscreen") == names(PROJECT["dependencies"] + EXTRAS["onnx"])
+    read_as_data = {"plotly"}  # the report inlines its script
+    assert imported_by("rayscreen") | read_as_data == names(
+        PROJECT["dependencies"] + EXTRAS["onnx"]
+    )
 
 
 def test_the_tests_import_only_what_their_extra_installs():

@@ -47,6 +47,7 @@ GRACE_SECONDS = 2.0  # of optional work after Ctrl-C
 FLAT_SHARE = 0.01  # predictions that vary less than this share of the target are a constant
 SAMPLE_ROWS = 500
 FEW_TEST_ROWS = 50
+LOW_COVERAGE = 0.75
 FEW_TEST_GROUPS = 10
 MANY_LOST_SHARE = 0.2
 
@@ -236,6 +237,7 @@ def _advise(
         advice.append(_about_a_constant(job))
     elif assessment is not None:
         advice += _about_baselines(job, assessment)
+        advice += _about_intervals(job, model, assessment.predictions)
     is_steered = outcome.sampler != "grid" and job.space.widens
     edges = [] if is_steered else job.space.edges(outcome.best.params)
     advice += [_about_an_edge(edge, job.dimension) for edge in edges]
@@ -282,6 +284,17 @@ def _about_baselines(job: Job, assessment: Assessment) -> Iterator[str]:
         yield (
             "On the test rows scikit-learn's gradient boosting is at least as good as the winner. "
             "Try more trials, or use a model of trees."
+        )
+
+
+def _about_intervals(job: Job, model: Predictor, tested: Predictions) -> Iterator[str]:
+    if model.max_coverage < COVERAGE or len(tested.rows) < FEW_TEST_ROWS:
+        return
+    (lower, upper), actual = model.bounds(tested.values, COVERAGE), job.dataset.target[tested.rows]
+    if (covered := np.mean((lower <= actual) & (actual <= upper))) < LOW_COVERAGE:
+        yield (
+            f"The {COVERAGE:.0%} intervals hold only {covered:.0%} of the test rows. Those differ "
+            "from the tuning rows, as after a trend, so new rows may too."
         )
 
 

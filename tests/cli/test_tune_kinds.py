@@ -141,6 +141,15 @@ def test_dates_without_time_get_a_line_and_trees_that_win_get_another(capsys):
     assert "how well it forecasts" not in capsys.readouterr().out
 
 
+def test_intervals_that_fail_on_the_test_rows_get_a_line(capsys):
+    frame = wave(300).assign(day=np.arange(300))
+    tune(frame, "--target", "y", "--time", "day", out="steady")
+    assert "intervals hold only" not in capsys.readouterr().out
+    frame.loc[240:, "y"] += 100
+    tune(frame, "--target", "y", "--time", "day")
+    assert "The 90% intervals hold only 0% of the test rows" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
