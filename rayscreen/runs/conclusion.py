@@ -30,7 +30,7 @@ from rayscreen.runs.explanation import (
     response_curves,
     worst_rows,
 )
-from rayscreen.runs.folder import Summary
+from rayscreen.runs.folder import COVERAGE, Summary
 from rayscreen.runs.interrupts import interrupts
 from rayscreen.runs.job import Job
 from rayscreen.runs.metrics import Predictions
