@@ -114,10 +114,10 @@ def test_a_closed_terminal_writes_the_best_model():
 
 
 def signal_before(monkeypatch, owner, name, *signals):
-    original = getattr(owner, name)
+    original, unsent = getattr(owner, name), iter(signals)
 
     def signalled(*arguments, **options):
-        for number in signals:
+        for number in unsent:
             signal.raise_signal(number)
         return original(*arguments, **options)
 
@@ -125,14 +125,14 @@ def signal_before(monkeypatch, owner, name, *signals):
 
 
 @pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-@pytest.mark.parametrize("step", ["record", "fit", "assess", "build_predictor"])
+@pytest.mark.parametrize("step", ["_sum_up", "fit", "assess", "build_predictor"])
 def test_no_signal_costs_the_model_and_nor_do_repeats(monkeypatch, step, first):
-    if step == "record":
+    if step == "_sum_up":
         signal_before(monkeypatch, Coordinator, step, first)
     else:
         signal_before(monkeypatch, conclusion, step, first)
     signal_before(monkeypatch, conclusion, "_predictions_table", signal.SIGHUP, signal.SIGTERM)
-    more = ENDLESS if step == "record" else ["--out", "run"]
+    more = ENDLESS if step == "_sum_up" else ["--out", "run"]
     assert main(["tune", write(wave(60)), *QUICK, *more]) == 130
     assert RUN.model.target == RUN.summary["target"] == "y"
     assert Path("run/report.html").exists()
