@@ -86,7 +86,7 @@ def _add_search(add: Callable[..., object]) -> None:
         help="plain, quick, thorough, paper, fingerprints or a YAML file (default: a wide one)",
     )
     add("--sampler", type=str.lower, metavar="NAME", help="grid, random, pso, ga, optuna or auto")
-    add("--trials", type=_whole(1), metavar="N", help="candidates (default: 60 to 110, or a grid)")
+    add("--trials", type=_whole(1), metavar="N", help="candidates (default: 60 or more, or a grid)")
     add("--seed", type=_whole(0, 2**32 - 1), metavar="N", help="of splits and sampler (default: 0)")
     add("--race", action="store_const", const=True, help="drop hopeless candidates early")
     add("--single", action="store_const", const=True, help="keep the best model alone: no blend")

@@ -278,7 +278,7 @@ def _about_baselines(job: Job, assessment: Assessment) -> Iterator[str]:
     elif "ridge" in unbeaten:
         yield (
             "On the test rows a plain ridge model is at least as good as the winner. "
-            "Try more trials or --space thorough, or use a linear model."
+            "Try more trials, or use a linear model."
         )
     if BOOSTING in unbeaten:
         yield (

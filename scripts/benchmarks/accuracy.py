@@ -32,15 +32,32 @@ CONTENTS = ("water", "fat", "protein")
 
 
 def accuracy(folder: Path) -> Iterator[Row]:
-    """Test RMSE as a share of CatBoost's, on at most 2,000 rows of 14 tables and three seeds."""
+    """Test RMSE as a share of CatBoost's, on at most 2,000 rows of 14 tables; draws accuracy.png."""
     groups: dict[str, list[Row]] = {"tuned on": [], "kept aside": []}
     for rows, names in zip(groups.values(), (TUNED_ON, KEPT_ASIDE), strict=True):
         for name in names:
             runs = [_compare(_table(folder, name, 2000, seed), seed, True) for seed in SEEDS]
             rows.append(_mean(name, runs))
             yield rows[-1]
-    for label, rows in {**groups, "all": [row for g in groups.values() for row in g]}.items():
-        yield _mean(f"**{label}**", rows)
+    groups["all"] = [row for rows in groups.values() for row in rows]
+    yield from (_mean(f"**{label}**", rows) for label, rows in groups.items())
+    draw(groups["all"])
+
+
+def draw(rows: list[Row]) -> None:
+    from matplotlib.figure import Figure
+
+    rows = sorted(rows, key=lambda row: row["default"])
+    names = [row["table"] + "*" * (row["table"] in KEPT_ASIDE) for row in rows]
+    figure = Figure((8, 2.8), layout="constrained")
+    axes = figure.subplots()
+    axes.bar(names, [100 * (row["default"] - 1) for row in rows], color="#2063c9")
+    axes.axhline(0, color="black", linewidth=0.8)
+    axes.set_title("Test RMSE beside CatBoost's: below zero is better (* kept aside)", size=10)
+    axes.set_ylabel("difference, %")
+    axes.set_xticks(range(len(names)), names, rotation=35, ha="right")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig("accuracy.png", dpi=110)
 
 
 def accuracy_large(folder: Path) -> Iterator[Row]:
@@ -56,7 +73,7 @@ def accuracy_large(folder: Path) -> Iterator[Row]:
 
 def spectra(folder: Path) -> Iterator[Row]:
     """Test RMSE on meats beside PLS with a tuned number of components, over three seeds."""
-    meats = pd.read_csv(find(folder, "meats"))
+    meats = pd.read_csv(find(folder, "meats")).copy()  # in one block
     for content in CONTENTS:
         table = meats.drop(columns=list(CONTENTS)).assign(target=meats[content])
         runs = []
