@@ -5,6 +5,7 @@ It ends with status 1 if a test fails that has no reason here. `-v` prints the f
 
 import argparse
 import io
+import os
 import sys
 from collections import Counter
 from contextlib import ExitStack, redirect_stdout
@@ -91,6 +92,7 @@ def run(suite: str, verbose: bool) -> bool:
             stack.enter_context(patch.object(module, name, ours))
         stack.enter_context(redirect_stdout(sys.stdout if verbose else io.StringIO()))
         options = ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
+        options += ["-c", os.devnull]  # Our settings would run them in processes without the patch.
         pytest.main([str(path), *options, "--rootdir", str(path.parent)], [tally])
     passed, failed, skipped = (tally.outcomes[key] for key in ("passed", "failed", "skipped"))
     print(f"{path.name}: {passed} of {passed + failed} pass; scikit-learn skips {skipped} more")
