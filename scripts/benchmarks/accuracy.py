@@ -32,7 +32,7 @@ CONTENTS = ("water", "fat", "protein")
 
 
 def accuracy(folder: Path) -> Iterator[Row]:
-    """Test RMSE as a share of CatBoost's, on at most 2,000 rows of 14 tables; draws accuracy.png."""
+    """Test RMSE beside CatBoost's, on at most 2,000 rows of 14 tables; draws accuracy.png."""
     groups: dict[str, list[Row]] = {"tuned on": [], "kept aside": []}
     for rows, names in zip(groups.values(), (TUNED_ON, KEPT_ASIDE), strict=True):
         for name in names:
