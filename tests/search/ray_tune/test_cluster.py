@@ -60,7 +60,8 @@ def nodes(tmp_path_factory, private_folder):
     (stale / "rayscreen" / "__init__.py").write_text("raise ImportError('a stale copy')")
     nodes = Nodes(private_folder)
     try:
-        nodes.add(_system_config=QUICK)
+        # Any free ports, as another test's cluster may hold the usual ones.
+        nodes.add(_system_config=QUICK, dashboard_port=0, dashboard_agent_listen_port=0)
         nodes.add(stale)
         # Ray puts the driver's working folder on the workers' path.
         with contextlib.chdir(tmp_path_factory.mktemp("elsewhere")):

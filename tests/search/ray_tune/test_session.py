@@ -95,7 +95,8 @@ def test_a_default_run_is_private_silent_and_leaves_nothing(home):
 def test_a_driver_that_is_killed_in_a_search_leaves_nothing(home):
     with default_run(home, "search") as process:
         _, token = read_banner(process)
-        wait_for(lambda: list(token.parent.glob("ray/*/rayscreen-tune-*")))
+        # Not through the link session_latest, which Ray replaces while it starts.
+        wait_for(lambda: list(token.parent.glob("ray/session_2*/rayscreen-tune-*")))
         children = psutil.Process(process.pid).children(recursive=True)
         private = Path(children[0].environ()["HOME"])
         assert len(children) > 5
