@@ -1,4 +1,4 @@
-"""Calls out of a compiled loop: to another one by its address, and back to Python."""
+"""Calls out of a compiled loop: to another one by its address, to Python, and to the clock."""
 
 import hashlib
 from collections.abc import Callable, Generator
@@ -6,7 +6,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from llvmlite import binding
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 
@@ -95,3 +95,14 @@ def ask(_: Any, host: Any, task: Any) -> Any:
         return is_true
 
     return types.boolean(types.int64, types.int64), generate
+
+
+@intrinsic
+def ticks(_: Any) -> Any:
+    """The processor's own clock, in unknown units. It needs no GIL, and is 0 if there is none."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        kind, name = ir.FunctionType(ir.IntType(64), []), "llvm.readcyclecounter"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
+
+    return types.int64(), generate

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayscreen.compiled.jit import brief, compiled, leaf
+from rayscreen.compiled.jit import brief, compiled, leaf, part
 from rayscreen.compiled.lanes import (
     LINE_BYTES,
     SQUARE,
@@ -29,6 +29,7 @@ from rayscreen.compiled.lanes import (
     total,
     zeros,
 )
+from rayscreen.compiled.rows import add_rows
 from rayscreen.deploy.kernel import (
     Array,
     Kernel,
@@ -65,40 +66,6 @@ SINGLE = Precision(np.float32, 0.0, 1)
 QUICK = Precision(np.float32, 16.0, 8)
 
 
-@compiled
-def add_rows(matrix: Array, rows: Array, weights: Array, out: Array) -> None:
-    """out += weights @ matrix[rows], summed in float64."""
-    grouped = len(rows) - len(rows) % 4
-    for k in range(0, grouped, 4):
-        q0, q1 = matrix[rows[k]], matrix[rows[k + 1]]
-        q2, q3 = matrix[rows[k + 2]], matrix[rows[k + 3]]
-        w0, w1, w2, w3 = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
-        for j in range(len(out)):
-            out[j] += w0 * q0[j] + w1 * q1[j] + w2 * q2[j] + w3 * q3[j]
-    for k in range(grouped, len(rows)):
-        q0, w0 = matrix[rows[k]], weights[k]
-        for j in range(len(out)):
-            out[j] += w0 * q0[j]
-
-
-@compiled
-def gather(matrix: Array, rows: Array, columns: Array, out: Array) -> None:
-    """out[i, j] = matrix[rows[i], columns[j]]. Neighbouring columns are copied by lanes."""
-    width = LINE_BYTES // matrix.itemsize
-    in_a_row = np.empty(len(columns), np.int64)
-    for j in range(len(columns) - 1, -1, -1):
-        goes_on = j + 1 < len(columns) and columns[j + 1] == columns[j] + 1
-        in_a_row[j] = in_a_row[j + 1] + 1 if goes_on else 1
-    for i in range(len(rows)):
-        row = np.uint64(rows[i])
-        for first in range(0, len(columns), width):
-            if in_a_row[first] >= width:
-                put(out, (i, first), load(matrix, (row, columns[first])))
-            else:
-                for j in range(np.uint64(first), np.uint64(min(first + width, len(columns)))):
-                    out[np.uint64(i), j] = matrix[row, np.uint64(columns[j])]
-
-
 def is_compiled(kernel: Kernel, points: Points) -> bool:
     """Whether entries come from the compiled loops, and not from NumPy."""
     return kernel.type.compiled and not is_sparse(points)
@@ -123,7 +90,7 @@ class Tiles:
         if self.plain is None:
             kind, reach = kernel.type, _reach(kernel, points, precision)
             factor = _factor(kernel) if precision.dtype == np.float64 else 1.0
-            self._metric = _Metric(kind.squared, reach, factor, kind.nu or 0.0)
+            self._metric = _Metric(kind.squared, reach, factor, kind.nu or 0.0, False)
             self._panels = _pack(points, lane_count(precision.dtype))
             self._row_cost = self.size * entry_cost(kernel, points, precision)
 
@@ -155,6 +122,11 @@ class Tiles:
                 fill_tiles(rows, self._panels, self._metric, out, True, (share, shares))
 
         in_parts(take_shares, count, self._row_cost, self.threads)
+
+    def fill_distances(self, out: Array) -> None:
+        """As `fill_own`, but with t, or √t for a Matérn kernel, which `fill_entries` takes."""
+        rows, metric = _pack(self.points[: len(out)], _GROUP), self._metric._replace(bare=True)
+        fill_tiles(rows, self._panels, metric, out, True, (0, 1))
 
     def accumulate(self, A: Points, weights: Array, out: Array) -> None:
         """out += weights.T @ K(A, points), without storing K. `out` is float64, (k, points)."""
@@ -200,6 +172,11 @@ def _factor(kernel: Kernel) -> float:
     if kernel.type.nu:
         return 4 * kernel.type.nu * kernel.gamma / _LN2**2
     return (2 if kernel.type.squared else 1) * kernel.gamma / _LN2
+
+
+def stretch(kernel: Kernel, gamma: float) -> float:
+    """The factor that takes what `fill_distances` gave at `gamma` to this kernel's γ."""
+    return math.sqrt(kernel.gamma / gamma) if kernel.type.nu else kernel.gamma / gamma
 
 
 def _reach(kernel: Kernel, points: Points, precision: Precision) -> float:
@@ -273,13 +250,15 @@ class _Metric(NamedTuple):
     """Rows within the distance `reach` of the origin get their distances from dot products.
 
     That takes half the time of summing squared differences, but cancels further out. Distances
-    are multiplied by `factor`. `nu` is that of a Matérn kernel, or 0.
+    are multiplied by `factor`. `nu` is that of a Matérn kernel, or 0. `bare` asks for the
+    distances in place of the entries.
     """
 
     squared: bool
     reach: float
     factor: float
     nu: float
+    bare: bool
 
 
 @brief
@@ -404,10 +383,12 @@ def fill_tiles(
                 _distances(rows, group, panels, first, stop, metric, tiles)
                 for i in range(min(_GROUP, len(out) - _GROUP * group)):
                     row = _GROUP * group + i
-                    if metric.nu == 1.5:  # LLVM would leave this test inside the loop
-                        _store_row(tiles, i, first, stop, out, row, True)
+                    if metric.bare:  # LLVM would leave these tests inside the loop
+                        _store_row(tiles, i, first, stop, out, row, True, False)
+                    elif metric.nu == 1.5:
+                        _store_row(tiles, i, first, stop, out, row, False, True)
                     else:
-                        _store_row(tiles, i, first, stop, out, row, False)
+                        _store_row(tiles, i, first, stop, out, row, False, False)
             if mirrored:
                 _mirror(out, top, max(first * width, bottom), min(stop * width, len(out)))
 
@@ -426,11 +407,24 @@ def _mirror(out: Array, top: int, start: int, stop: int) -> None:
 
 @leaf
 def _store_row(
-    tiles: Array, i: int, first: int, stop: int, out: Array, row: int, smooth: bool
+    tiles: Array, i: int, first: int, stop: int, out: Array, row: int, bare: bool, smooth: bool
 ) -> None:
     for panel in range(first, stop):
-        entries = _entries(load(tiles, (i, panel - first, 0)), smooth)
-        store(out, (row, panel * tiles.shape[2]), entries)
+        t = load(tiles, (i, panel - first, 0))
+        store(out, (row, panel * tiles.shape[2]), t if bare else _entries(t, smooth))
+
+
+@part
+def fill_entries(distances: Array, factor: float, smooth: bool, out: Array) -> None:
+    """The kernel at `factor` times the distances. Rows are whole lanes; `smooth` means ν = 3/2."""
+    width = LINE_BYTES // out.itemsize
+    for i in range(len(out)):
+        if smooth:
+            for j in range(0, out.shape[1], width):
+                put(out, (i, j), _entries(load(distances, (i, j)) * factor, True))
+        else:
+            for j in range(0, out.shape[1], width):
+                put(out, (i, j), _entries(load(distances, (i, j)) * factor, False))
 
 
 @compiled

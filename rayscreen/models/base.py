@@ -5,7 +5,7 @@ A family supplies its parameters and `train`.
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import lru_cache
 from itertools import combinations
 from typing import Any, ClassVar, Self
@@ -25,6 +25,7 @@ from rayscreen.models.parameters import PARAMETERS, POSITIVE, check_parameter
 from rayscreen.models.training import (
     ACCEPTED,
     Fit,
+    Step,
     TrainContext,
     TrainingSet,
     Workspace,
@@ -106,6 +107,15 @@ class ScreenedEstimator(BaseEstimator, ABC):
     @abstractmethod
     def train(self, data: TrainingSet, context: TrainContext) -> Fit:
         """Reduce the model to (1) and solve it, leaving the estimator as it is."""
+
+    def train_series(
+        self, data: TrainingSet, context: TrainContext, steps: Iterable[Step], pause: float
+    ) -> list[tuple[Fit, float]]:
+        """The fits, with their seconds, of as many leading steps as one compiled call can take.
+
+        The first step is this estimator's. No new kernel is begun after the time `pause`.
+        """
+        return []
 
     def adopt(self, data: TrainingSet, fit: Fit) -> Self:
         """Become fitted with the result of `train`."""

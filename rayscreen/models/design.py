@@ -16,13 +16,16 @@ from rayscreen.qp.thresholds import MOSTLY_FREE, PATH_MATRIX_BYTES, SMALL_MATRIX
 _SINGLE_ROUNDING = 2.0**-24
 
 
-def precision_for(kernel: Kernel, sample: Sample, bound: Array, tol: float) -> Precision:
-    """float32, in which LIBSVM too keeps its kernel, unless its rounding would show at `tol`."""
+def precision_for(kernel: Kernel, sample: Sample, bound: float, tol: float) -> Precision:
+    """float32, in which LIBSVM too keeps its kernel, unless its rounding would show at `tol`.
+
+    `bound` is the length of the vector of the samples' bounds.
+    """
     if kernel.name == "linear" or sample.size <= TINY:
         return DOUBLE
     entry = 1.0 if kernel.type.unit_diagonal else float(sample.diagonal(kernel).max())
     rounding = _SINGLE_ROUNDING * sample.single_precision_loss(kernel)
-    noise = rounding * entry * math.sqrt(bound @ bound)
+    noise = rounding * entry * bound
     in_range = 1e-6 < entry < 1e6 and rounding < 1e-5 and 1e-9 < tol < 1e6
     if not (in_range and noise <= 5 * tol):
         return DOUBLE

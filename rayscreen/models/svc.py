@@ -103,7 +103,8 @@ class SVC(PairwiseClassifier):
         kernel = self._kernel(data)
         bound = self.C * data.weights * self._class_weights(data)[data.y]
         pairs = context.workspace.get(data, lambda: _Pairs(data), "pairs")
-        precision = precision_for(kernel, data.sample, pairs.heaviest(bound), self._tolerance(1.0))
+        length = float(np.linalg.norm(pairs.heaviest(bound)))
+        precision = precision_for(kernel, data.sample, length, self._tolerance(1.0))
         edge = pairs.p * bound[pairs.rows]
         terms = Terms(pairs.p, np.minimum(edge, 0), np.maximum(edge, 0), 0.0, True)
         start = next((each for each in context.starts if each.a.shape == edge.shape), None)

@@ -1,14 +1,24 @@
 """Support vector regression."""
 
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
 
+from rayscreen.compiled.tiles import DOUBLE, Precision
+from rayscreen.deploy.kernel import Array, Kernel
 from rayscreen.models.base import ScreenedEstimator
 from rayscreen.models.design import Design, expansion, precision_for, worth_storing
-from rayscreen.models.training import Fit, LazyMachine, TrainContext, TrainingSet
-from rayscreen.qp.problem import Problem
+from rayscreen.models.training import Fit, LazyMachine, Step, TrainContext, TrainingSet
+from rayscreen.qp.problem import Problem, Solution, Terms
+from rayscreen.qp.series import Instance, Series, suits_series
+from rayscreen.qp.solve import is_compiled_whole
+
+_common_parameters = attrgetter(
+    "kernel", "tol", "fit_intercept", "screening", "solver", "max_iter", "shrinking"
+)
 
 
 class SVR(RegressorMixin, ScreenedEstimator):
@@ -54,7 +64,7 @@ class SVR(RegressorMixin, ScreenedEstimator):
         kernel, workspace = self._kernel(data), context.workspace
         data = self._merged(data)[0]
         bound = self.C * data.weights
-        precision = precision_for(kernel, data.sample, bound, self._tolerance(data.spread))
+        precision = self._precision(kernel, data)
 
         def build() -> Design:
             worth = worth_storing(self.C, bound, context)
@@ -64,10 +74,41 @@ class SVR(RegressorMixin, ScreenedEstimator):
         equality = bool(self.fit_intercept)
         problem = Problem(design.gram, data.y, float(self.epsilon), -bound, bound, equality)
         solution = self._solve(problem, context, spread=data.spread)
-        machine = LazyMachine(lambda: expansion(kernel, data, solution), "mean")
-        if data.held_out is None:
-            return Fit(machine, (solution,))
-        return Fit(machine, (solution,), design.held_out(solution)[:, None])
+        held_out = None if data.held_out is None else design.held_out(solution)
+        return _fit(kernel, data, solution, held_out)
+
+    def train_series(
+        self, data: TrainingSet, context: TrainContext, steps: Iterable[Step], pause: float
+    ) -> list[tuple[Fit, float]]:
+        data, options = self._merged(data)[0], self._options(context, data.spread)
+        if not (is_compiled_whole(options) and suits_series(self._kernel(data), data.sample)):
+            return []
+        common, kernels, instances = _common_parameters(self), [], []
+        for model, source, path_end, deadline, seconds in steps:
+            if type(model) is not SVR or _common_parameters(model) != common:
+                break
+            kernel = model._kernel(data)
+            if not kernel.gamma or model._precision(kernel, data) is DOUBLE:
+                break
+            if not isinstance(source, int):
+                source = source[0] if source and source[0].a.shape == data.y.shape else None
+            growth = (path_end or model.C) / model.C
+            kernels.append(kernel)
+            instances.append(
+                Instance(kernel, model.C, model.epsilon, source, growth, deadline, seconds)
+            )
+        if not instances:
+            return []
+        unit = Terms(data.y, -data.weights, data.weights, 0.0, bool(self.fit_intercept))
+        series = context.workspace.get(
+            ("series", data, self.kernel, unit.equality),
+            lambda: Series(self.kernel, data.sample, unit, context.workspace.buffers),
+        )
+        solved = zip(kernels, series.solve(instances, options, pause), strict=False)
+        return [
+            (_fit(kernel, data, solution, held_out), seconds)
+            for kernel, (solution, held_out, seconds) in solved
+        ]
 
     def adopt(self, data: TrainingSet, fit: Fit) -> Self:
         merged, place = self._merged(data)
@@ -81,6 +122,10 @@ class SVR(RegressorMixin, ScreenedEstimator):
         self.fit_status_ = int(not fit.converged)
         return super().adopt(data, fit)
 
+    def _precision(self, kernel: Kernel, data: TrainingSet) -> Precision:
+        bound, tol = self.C * data.weight_norm, self._tolerance(data.spread)
+        return precision_for(kernel, data.sample, bound, tol)
+
     def _merged(self, data: TrainingSet) -> tuple[TrainingSet, Any]:
         """The rows to solve for, and the index that takes their values back to `data`'s rows."""
         return (self.kernel != "precomputed" and data.distinct) or (data, slice(None))
@@ -90,3 +135,8 @@ class SVR(RegressorMixin, ScreenedEstimator):
         from rayscreen.models.convert import to_sklearn
 
         return to_sklearn(self)
+
+
+def _fit(kernel: Kernel, data: TrainingSet, solution: Solution, held_out: Array | None) -> Fit:
+    machine = LazyMachine(lambda: expansion(kernel, data, solution), "mean")
+    return Fit(machine, (solution,), None if held_out is None else held_out[:, None])

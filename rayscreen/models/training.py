@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from threading import Event
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -76,6 +76,10 @@ class TrainingSet:
         weights = np.bincount(place, self.weights)
         merged = replace(self, X=self.X[first], y=self.y[first], rows=self.rows[first])
         return replace(merged, weights=weights), place
+
+    @cached_property
+    def weight_norm(self) -> float:
+        return math.sqrt(self.weights @ self.weights)
 
     @cached_property
     def spread(self) -> float:
@@ -207,6 +211,16 @@ class TrainContext:
     threads: int = 1
     workspace: Workspace = field(default_factory=Workspace)
     path_end: float | None = None
+
+
+class Step(NamedTuple):
+    """One of the fits that a search has ahead of it on a fold."""
+
+    model: Any
+    source: int | tuple[Start, ...]  # an earlier step's index, or the starts themselves
+    path_end: float | None
+    deadline: float
+    seconds: float  # the most that it may take
 
 
 class LazyMachine(Machine):

@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 from numba.core import event
 
-from rayscreen.compiled.tiles import DOUBLE, SINGLE, Precision, Tiles, add_rows, place
+from rayscreen.compiled.rows import add_rows
+from rayscreen.compiled.tiles import DOUBLE, SINGLE, Precision, Tiles, place
 from rayscreen.deploy.kernel import Kernel
 from rayscreen.models.likelihood import likelihood
 from rayscreen.qp.gram import StoredGram

@@ -9,17 +9,8 @@ import numpy as np
 
 from rayscreen.compiled.jit import brief
 from rayscreen.compiled.lanes import LINE_BYTES, lane_count
-from rayscreen.compiled.tiles import (
-    QUICK,
-    Precision,
-    Tiles,
-    add_rows,
-    entry_cost,
-    gather,
-    is_compiled,
-    origin,
-    place,
-)
+from rayscreen.compiled.rows import add_rows, gather
+from rayscreen.compiled.tiles import QUICK, Precision, Tiles, entry_cost, is_compiled, origin, place
 from rayscreen.deploy.kernel import Kernel, Points, is_sparse, squared_norms
 from rayscreen.errors import RayscreenError
 from rayscreen.qp import thresholds as tuned
@@ -302,7 +293,7 @@ class KernelGram(MatrixGram):
         ):
             capacity = 0
         shape = capacity, columns
-        self._stored = _take_rows(buffers, shape, self.dtype) if capacity else np.empty(shape)
+        self._stored = take_rows(buffers, shape, self.dtype) if capacity else np.empty(shape)
         self._slots, self._used = np.full(size, -1), 0
         self._block = np.empty((0, 0), self.dtype)
 
@@ -393,7 +384,7 @@ class KernelGram(MatrixGram):
             self._tiles(self.points[rows]).fill_own(out)
 
 
-def _take_rows(buffers: Buffers, shape: tuple[int, int], dtype: Any) -> Array:
+def take_rows(buffers: Buffers, shape: tuple[int, int], dtype: Any) -> Array:
     """Rows share the budget with smaller blocks than an earlier matrix may have had."""
     buffers.trim("block", buffers.budget // 3)
     buffers.trim("factor", buffers.budget // 5)
@@ -433,7 +424,7 @@ def stored_gram(
     columns = sample.points.shape[0]
     # Whole lanes, so that every row starts a cache line.
     padding = -columns % lane_count(dtype) if is_compiled(kernel, sample.points) else 0
-    matrix = _take_rows(buffers, (size, columns + padding), dtype)
+    matrix = take_rows(buffers, (size, columns + padding), dtype)
     if kernel.name == "precomputed":
         matrix[:, :size], matrix[:, size:] = sample.points[:size], sample.points[size:].T
         return StoredGram(matrix, buffers)

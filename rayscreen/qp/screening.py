@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from rayscreen.compiled.jit import brief, leaf, part
+from rayscreen.compiled.rows import add_rows
 from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.optimality import clip, dot, loss_gap
-from rayscreen.qp.problem import Array, Gram, Problem, Solution, Terms
+from rayscreen.qp.problem import Array, Entries, Gram, Problem, Solution, Terms
 
 _CENTRED_NORMS: WeakKeyDictionary[Gram, Array] = WeakKeyDictionary()
 
@@ -43,23 +44,44 @@ def screen(
     _tighten(terms, lower, upper)
 
 
-def constant_solutions(problem: Problem, point: Point, growth: float, norms: Array) -> Problem:
-    """The box, by (6), that holds from this C up to `growth` times it, when scaled along.
+@brief
+def fix_constants(
+    terms: Terms, point: Point, growth: float, norms: Array, diagonal: Array, roundoff: float
+) -> None:
+    """Narrow the box, in place, to what (6) proves from this C up to `growth` times it.
 
-    `point` is feasible for `problem`, and is best its solution.
+    `point` is feasible, and is best the solution.
     """
-    length = math.sqrt(max(float(point.a @ point.product), 0.0))
-    gram, screened = problem.gram, replace(problem, lo=problem.lo.copy(), hi=problem.hi.copy())
-    slack = _slack(gram.diagonal, gram.roundoff, point.a, growth * point.a)
-    inexact = math.sqrt(growth * _gap(problem.terms, point, point.a, slack / growth))
-    ends = [
-        (problem.p - (1 + s) / 2 * point.product, ((s - 1) / 2 * length + inexact) * norms + slack)
-        for s in (1.0, growth)
-    ]
-    lower = np.minimum(*(centre - reach for centre, reach in ends))
-    upper = np.maximum(*(centre + reach for centre, reach in ends))
-    _tighten(screened.terms, lower, upper)
-    return screened
+    (a, product), n = point, len(norms)
+    slack = _slack(diagonal, roundoff, a, a)
+    near = math.sqrt(growth * _gap(terms, point, a, slack))
+    far = near + (growth - 1) / 2 * math.sqrt(max(dot(a, product), 0.0))
+    lower, upper = np.empty(n), np.empty(n)
+    for i in range(n):
+        first, last = terms.p[i] - product[i], terms.p[i] - (1 + growth) / 2 * product[i]
+        lower[i] = min(first - near * norms[i], last - far * norms[i]) - growth * slack
+        upper[i] = max(first + near * norms[i], last + far * norms[i]) + growth * slack
+    _tighten(terms, lower, upper)
+
+
+@brief
+def has_constants(terms: Terms, point: Point, residual: Array, growth: float) -> bool:
+    """As `is_promising`, for `fix_constants` at a solution with this residual."""
+    room = np.empty((4, len(residual)))
+    for i in range(len(residual)):
+        room[0, i], room[1, i] = growth * terms.lo[i], growth * terms.hi[i]
+        room[2, i], room[3, i] = growth * point.a[i], growth * point.product[i]
+    last = Terms(terms.p, room[0], room[1], terms.epsilon, terms.equality)
+    return is_promising(last, Point(room[2], room[3]), residual, growth)
+
+
+@brief
+def carry_over(least: Array, most: Array, lo: Array, hi: Array) -> None:
+    """Narrow a later C's box, in place, as `fix_constants` narrowed the first to [least, most]."""
+    for i in range(len(lo)):
+        low, high = lo[i], hi[i]
+        lo[i] = high if least[i] > 0 else (low if least[i] < 0 else 0.0)
+        hi[i] = high if most[i] > 0 else (low if most[i] < 0 else 0.0)
 
 
 def feature_norms(problem: Problem) -> Array:
@@ -70,6 +92,20 @@ def feature_norms(problem: Problem) -> Array:
         to_centre = gram.mean_row(centre_rows(len(problem.p)))
         _CENTRED_NORMS[gram] = centred_norms(gram.diagonal, to_centre, gram.roundoff)
     return _CENTRED_NORMS[gram]
+
+
+@part
+def held_norms(entries: Entries, equality: bool) -> Array:
+    """As `feature_norms`, of a matrix that compiled code holds."""
+    n = len(entries.diagonal)
+    rows, to_centre = centre_rows(n), np.empty(n)
+    weights = np.empty(len(rows))
+    for i in range(n):
+        to_centre[i] = 0.0
+    for k in range(len(rows)):
+        weights[k] = equality / len(rows)
+    add_rows(entries.matrix, rows, weights, to_centre)
+    return centred_norms(entries.diagonal, to_centre, entries.roundoff)
 
 
 @brief
@@ -200,11 +236,11 @@ class Constants:
     @staticmethod
     def prove(problem: Problem, solution: Solution, growth: float) -> "Constants":
         point = Point(solution.a, problem.p - solution.residual - solution.b)
-        ahead = Point(growth * point.a, growth * point.product)
-        last = problem.terms._replace(lo=growth * problem.lo, hi=growth * problem.hi)
-        if not is_promising(last, ahead, solution.residual, growth):
+        if not has_constants(problem.terms, point, solution.residual, growth):
             return Constants(problem, problem, growth)
-        screened = constant_solutions(problem, point, growth, feature_norms(problem))
+        gram, screened = problem.gram, _with_own_box(problem)
+        traits = feature_norms(problem), gram.diagonal, float(gram.roundoff)
+        fix_constants(screened.terms, point, growth, *traits)
         return Constants(problem, screened, growth)
 
     def applied_to(self, problem: Problem) -> Problem | None:
@@ -217,30 +253,21 @@ class Constants:
             return None
         if self.screened is first:
             return problem
-        lo, hi, on_path = _carry_over(
-            *(first.p, first.lo, first.hi, self.screened.lo, self.screened.hi),
-            *(problem.p, problem.lo, problem.hi, scale),
-        )
-        return replace(problem, lo=lo, hi=hi) if on_path else None
+        if not _only_c_differs(first.terms, problem.terms, scale):
+            return None
+        known = _with_own_box(problem)
+        carry_over(self.screened.lo, self.screened.hi, known.lo, known.hi)
+        return known
+
+
+def _with_own_box(problem: Problem) -> Problem:
+    return replace(problem, lo=problem.lo.copy(), hi=problem.hi.copy())
 
 
 @brief
-def _carry_over(
-    first_p: Array,
-    first_lo: Array,
-    first_hi: Array,
-    least: Array,
-    most: Array,
-    p: Array,
-    lo: Array,
-    hi: Array,
-    scale: float,
-) -> tuple[Array, Array, bool]:
-    """The proved box [least, most] at the new C, and whether only C has changed."""
-    new_lo, new_hi, on_path = np.empty(len(p)), np.empty(len(p)), True
-    for i in range(len(p)):
-        drift = abs(lo[i] - scale * first_lo[i]) + abs(hi[i] - scale * first_hi[i])
-        on_path &= (p[i] == first_p[i]) & (drift <= 1e-12 * (hi[i] - lo[i]))
-        new_lo[i] = hi[i] if least[i] > 0 else (lo[i] if least[i] < 0 else 0.0)
-        new_hi[i] = hi[i] if most[i] > 0 else (lo[i] if most[i] < 0 else 0.0)
-    return new_lo, new_hi, on_path
+def _only_c_differs(first: Terms, other: Terms, scale: float) -> bool:
+    is_scaled = True
+    for i in range(len(first.p)):
+        drift = abs(other.lo[i] - scale * first.lo[i]) + abs(other.hi[i] - scale * first.hi[i])
+        is_scaled &= (other.p[i] == first.p[i]) & (drift <= 1e-12 * (other.hi[i] - other.lo[i]))
+    return is_scaled

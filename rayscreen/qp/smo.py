@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayscreen.compiled.jit import compiled, leaf, part, reinterpret
-from rayscreen.compiled.tiles import add_rows
+from rayscreen.compiled.rows import add_rows
 from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.optimality import (
     BLOCKED,

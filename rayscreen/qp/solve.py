@@ -8,7 +8,7 @@ import numpy as np
 
 from rayscreen.compiled.calls import ask, hosted
 from rayscreen.compiled.jit import compiled, leaf, part
-from rayscreen.compiled.tiles import add_rows
+from rayscreen.compiled.rows import add_rows
 from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.gram import changes
 from rayscreen.qp.optimality import assign, dot, has_expired, has_stalled, make_feasible, measure
@@ -25,14 +25,7 @@ from rayscreen.qp.problem import (
     Terms,
     new_progress,
 )
-from rayscreen.qp.screening import (
-    Point,
-    centre_rows,
-    centred_norms,
-    feature_norms,
-    is_promising,
-    screen,
-)
+from rayscreen.qp.screening import Point, feature_norms, held_norms, is_promising, screen
 from rayscreen.qp.smo import Subproblem
 from rayscreen.qp.working_set import plan_round, solve_block
 
@@ -306,14 +299,7 @@ def _screen(
     if not is_promising(box, point, vectors.guide, growth):
         return False
     if len(entries.matrix):
-        rows, to_centre = centre_rows(n), np.empty(n)
-        weights = np.empty(len(rows))
-        for i in range(n):
-            to_centre[i] = 0.0
-        for k in range(len(rows)):
-            weights[k] = box.equality / len(rows)
-        add_rows(entries.matrix, rows, weights, to_centre)
-        norms = centred_norms(entries.diagonal, to_centre, entries.roundoff)
+        norms = held_norms(entries, box.equality)
     elif not ask(host, _NORMS):
         return False
     neighbour, outside = Point(np.empty(n), np.empty(n)), False

@@ -6,7 +6,8 @@ whole path. What it gives depends on nothing that the worker has done before.
 
 import math
 import threading
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import psutil
 from sklearn import config_context
 
 from rayscreen.errors import RayscreenError
-from rayscreen.models.training import Fit, TrainContext, Workspace
+from rayscreen.models.training import Fit, Step, TrainContext, Workspace
 from rayscreen.qp.gram import DEFAULT_BUDGET, Buffers
 from rayscreen.qp.problem import Array, Start
 from rayscreen.search.candidate import Candidate
@@ -114,6 +115,8 @@ class TrialRunner:
 
 
 class _BatchRun:
+    _sweep: Sweep
+    _deadlines: list[float]  # of its tasks
     _fold: Fold | None
     _workspace: Workspace
 
@@ -133,41 +136,48 @@ class _BatchRun:
         self._cancel = cancel
         self._threads = threads
         self._allowed = dict(batch.allowed)
-        self._began = clock.now()
-        self._end = self._began + batch.seconds_left
+        began = clock.now()
+        self._pause, self._end = began + batch.seconds, began + batch.seconds_left
         self._is_first = True
+        self._ahead: deque[tuple[Fit, float]] = deque()  # the next tasks' fits, and their seconds
 
     def solve(self, sweep: Sweep) -> list[Solved]:
         """As many of its tasks as there is time for."""
         done: list[Solved] = []
         # Near the end of a time budget, one slow candidate must leave time for the other folds.
         overdue = clock.now() + self._batch.seconds_left / (2 * len(self._objective.data.folds))
-        deadline = self._end
-        for task in sweep.tasks:
-            if task.new_kernel or not done:
-                if not self._is_first and clock.now() - self._began >= self._batch.seconds:
+        self._sweep, self._deadlines = sweep, [self._end]
+        for task in sweep.tasks[1:]:
+            self._deadlines.append(
+                self._deadlines[-1] if task.attached else min(overdue, self._end)
+            )
+        for position, task in enumerate(sweep.tasks):
+            if not self._ahead:
+                if task.new_kernel or not done:
+                    if not self._is_first and clock.now() >= self._pause:
+                        break
+                    self._fold, self._workspace = None, self._runner.workspace()
+                self._is_first = False
+                if self._must_stop(position):
                     break
-                self._fold, self._workspace = None, self._runner.workspace()
-            if done and not task.attached:
-                deadline = min(overdue, self._end)
-            self._is_first = False
-            if (solved := self._attempt(task, sweep.fold, deadline)) is None:
+            if (solved := self._attempt(position)) is None:
                 break
             done.append(solved)
         return done
 
-    def _attempt(self, task: Task, index: int, deadline: float) -> Solved | None:
+    def _must_stop(self, position: int) -> bool:
+        return self._cancel.is_set() or clock.now() >= self._deadlines[position]
+
+    def _attempt(self, position: int) -> Solved | None:
         """None if the batch ran out of time, and not the trial."""
-        began, number = clock.now(), task.candidate.number
-        if self._cancel.is_set() or began >= deadline:
-            return None
-        starts = self._starts(task.source, index)
+        task, index = self._sweep.tasks[position], self._sweep.fold
+        began, number, starts = clock.now(), task.candidate.number, self._starts(task.source)
         try:
-            result = self._evaluate(task, index, starts, deadline)
+            result = self._evaluate(position, starts, began)
         except Exception as error:
             result = FoldResult("failed", fit_time=clock.now() - began, exception=error)
         if result.status == "timed_out":
-            if self._cancel.is_set() or clock.now() >= deadline:
+            if self._must_stop(position):
                 return None
             self._allowed[number] = -math.inf
         self._allowed[number] -= result.solve_time
@@ -177,15 +187,14 @@ class _BatchRun:
         result.starts = ()
         return Solved(result, bool(starts), sum(start.nbytes for start in found))
 
-    def _starts(self, source: int | None, index: int) -> tuple[Start, ...]:
-        if source is None:
-            return ()
-        return next((each[source, index] for each in self._known if (source, index) in each), ())
+    def _starts(self, source: int | None) -> tuple[Start, ...]:
+        for solutions in () if source is None else self._known:
+            if (starts := solutions.get((source, self._sweep.fold))) is not None:
+                return starts
+        return ()
 
-    def _evaluate(
-        self, task: Task, index: int, starts: tuple[Start, ...], deadline: float
-    ) -> FoldResult:
-        candidate, began = task.candidate, clock.now()
+    def _evaluate(self, position: int, starts: tuple[Start, ...], began: float) -> FoldResult:
+        candidate, index = self._sweep.tasks[position].candidate, self._sweep.fold
         if candidate.fault is not None:
             return FoldResult("failed", exception=candidate.fault)
         if self._allowed[candidate.number] == -math.inf:
@@ -195,20 +204,44 @@ class _BatchRun:
         if fold is None:
             return fit_and_score(self._objective, candidate, index)
         # Shared preprocessing is not held against the candidate that happens to come first.
-        prepared = clock.now()
+        preparing = clock.now() - began
+        if not self._ahead:
+            self._ahead.extend(self._train(position, fold, starts))
+        fit, seconds = self._ahead.popleft()
+        result = self._score(candidate, fold, fit)
+        result.fit_time, result.solve_time = preparing + seconds, seconds
+        return result
+
+    def _train(
+        self, position: int, fold: Fold, starts: tuple[Start, ...]
+    ) -> list[tuple[Fit, float]]:
+        """This task's fit and its seconds, and those of any that the model can take along."""
+        task, began = self._sweep.tasks[position], clock.now()
+        model, allowed = task.candidate.model, self._allowed[task.candidate.number]
         context = TrainContext(
             starts=starts,
-            deadline=min(deadline, prepared + self._allowed[candidate.number]),
+            deadline=min(self._deadlines[position], began + allowed),
             threads=self._threads,
             workspace=self._workspace,
             path_end=task.path_end,
             cancel=self._cancel,
         )
-        fit = candidate.model.train(fold.data, context)
-        trained = clock.now()
-        result = self._score(candidate, fold, fit)
-        result.fit_time, result.solve_time = trained - began, trained - prepared
-        return result
+        return model.train_series(fold.data, context, self._steps(position), self._pause) or [
+            (model.train(fold.data, context), clock.now() - began)
+        ]
+
+    def _steps(self, first: int) -> Iterator[Step]:
+        """The tasks from `first` on, for as long as they need nothing but this prepared fold."""
+        tasks, earlier = self._sweep.tasks, dict[int | None, int]()
+        for position in range(first, len(tasks)):
+            candidate, source, path_end, _, _ = tasks[position]
+            allowed = self._allowed[candidate.number]
+            is_apart = candidate.preprocessing != tasks[first].candidate.preprocessing
+            if is_apart or candidate.fault is not None or allowed <= 0:
+                return
+            start = earlier[source] if source in earlier else self._starts(source)
+            yield Step(candidate.model, start, path_end, self._deadlines[position], allowed)
+            earlier[candidate.number] = position - first
 
     def _score(self, candidate: Candidate, fold: Fold, fit: Fit) -> FoldResult:
         result = score_fit(self._objective, candidate.model, fold, fit)

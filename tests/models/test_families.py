@@ -57,7 +57,7 @@ def outputs(model, X, y, new, weights=None, **parameters):
 def test_the_larger_sample_meets_float32():
     X, y, _ = sample(SVR())
     data = SVR().prepare(X, y)
-    precision = precision_for(Kernel("rbf", 0.25), data.sample, data.weights, SVR().tol)
+    precision = precision_for(Kernel("rbf", 0.25), data.sample, data.weight_norm, SVR().tol)
     assert precision.dtype == np.float32
 
 

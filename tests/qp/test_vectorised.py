@@ -10,7 +10,7 @@ import numba
 import numpy as np
 import pytest
 
-from rayscreen.compiled.tiles import add_rows
+from rayscreen.compiled.rows import add_rows
 from rayscreen.qp.smo import Origin, Subproblem, pair_steps
 
 
@@ -34,7 +34,7 @@ def test_pair_steps_and_row_sums_use_vector_instructions():
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="compiles for x86")
 def test_loops_use_the_whole_width_of_avx512(tmp_path):
     compile_only = (
-        "from rayscreen.compiled.tiles import add_rows\n"
+        "from rayscreen.compiled.rows import add_rows\n"
         "add_rows.compile('(f4[:, ::1], i8[::1], f8[::1], f8[::1])')\n"
         "print(add_rows.inspect_asm(add_rows.signatures[0]))"
     )
