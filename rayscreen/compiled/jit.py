@@ -179,11 +179,12 @@ def leaf(function: Callable[..., Any]) -> Any:
     return numba.njit(function, **flags, **_FLAGS)
 
 
-_SAME_SIZE = {types.float32: types.int32, types.int32: types.float32}
+_SAME_SIZE = {types.float32: types.int32, types.float64: types.int64}
+_SAME_SIZE |= {whole: real for real, whole in _SAME_SIZE.items()}
 
 
 def _reinterpret(_: Any, value: Any) -> Any:
-    """The same bits as another type: a float32 as an int32, or the reverse."""
+    """The same bits as another type: a float as an integer of its size, or the reverse."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))

@@ -6,7 +6,7 @@ stands for the same value in every lane.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -41,14 +41,20 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
 
 
-def _spread(builder: Any, value: Any, count: int) -> Any:
+def spread(builder: Any, value: Any, count: int) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, count)(None), value, _INDEX(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, count)(None))
 
 
+def shuffled(builder: Any, first: Any, second: Any, picks: Iterable[int]) -> Any:
+    """A vector of these entries of the two, which are numbered in a row."""
+    chosen = list(picks)
+    return builder.shuffle_vector(first, second, ir.VectorType(_INDEX, len(chosen))(chosen))
+
+
 def _convert(context: Any, builder: Any, value: Any, given: Any, wanted: Lanes) -> Any:
     if not isinstance(given, Lanes):
-        return _spread(builder, context.cast(builder, value, given, wanted.dtype), wanted.count)
+        return spread(builder, context.cast(builder, value, given, wanted.dtype), wanted.count)
     return value if given == wanted else builder.fpext(value, context.get_value_type(wanted))
 
 
@@ -148,6 +154,30 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def load_until(_: Any, array: Any, index: Any, stop: Any) -> Any:
+    """As `load`, but with zeros from the column `stop` on, where the array may end."""
+    lanes = Lanes(array.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, _ = _address(context, builder, signature.args, arguments, lanes)
+        left = builder.sub(arguments[2], cgutils.unpack_tuple(builder, arguments[1])[-1])
+        kind = context.get_value_type(lanes)
+        value = cgutils.alloca_once(builder, kind)
+        fits = builder.icmp_signed(">=", left, left.type(lanes.count))
+        with builder.if_else(fits, likely=True) as (whole, ragged):
+            with whole:
+                builder.store(builder.load(pointer, align=1), value)
+            with ragged:
+                limit = spread(builder, builder.trunc(left, _INDEX), lanes.count)
+                mask = builder.icmp_signed("<", limit.type([*range(lanes.count)]), limit)
+                given = pointer, _INDEX(1), mask, kind(None)
+                builder.store(_call(builder, "llvm.masked.load.{}.p0", lanes, kind, *given), value)
+        return builder.load(value)
+
+    return lanes(array, index, stop), generate
+
+
+@intrinsic
 def each(_: Any, array: Any, index: Any) -> Any:
     """array[index] in every lane."""
     lanes = Lanes(array.dtype)
@@ -155,7 +185,7 @@ def each(_: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer, _ = _address(context, builder, signature.args, arguments, lanes)
         element = context.get_value_type(lanes.dtype)
-        return _spread(
+        return spread(
             builder, builder.load(builder.bitcast(pointer, element.as_pointer())), lanes.count
         )
 
@@ -219,12 +249,11 @@ def reflect(_: Any, array: Any, index: Any) -> Any:
         rows, order = [builder.load(row(i, k, j), align=1) for k in range(SQUARE)], range(SQUARE)
         for bit in (4, 2, 1):  # swap this bit between an entry's row and its column
             rows = [
-                builder.shuffle_vector(
+                shuffled(
+                    builder,
                     rows[k & ~bit],
                     rows[k | bit],
-                    ir.VectorType(_INDEX, SQUARE)(
-                        [(n & ~bit | k & bit) + SQUARE * bool(n & bit) for n in order]
-                    ),
+                    ((n & ~bit | k & bit) + SQUARE * bool(n & bit) for n in order),
                 )
                 for k in order
             ]

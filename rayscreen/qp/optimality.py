@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayscreen.compiled.calls import ask
-from rayscreen.compiled.jit import brief, leaf, part
+from rayscreen.compiled.jit import brief, leaf, part, reinterpret
 from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.problem import Array, Problem, Progress, Terms
 
@@ -73,19 +73,30 @@ def loss_gap(a: Array, residual: Array, b: float, lo: Array, hi: Array, epsilon:
     return total
 
 
+@leaf
+def _rank(value: float) -> int:
+    """An integer that sorts as the float does. Only a maximum of integers vectorises."""
+    return _flipped(reinterpret(value))
+
+
+@leaf
+def _flipped(bits: int) -> int:
+    return bits ^ (bits >> 63 & 0x7FFF_FFFF_FFFF_FFFF)
+
+
 @brief
 def measure(
     a: Array, residual: Array, lo: Array, hi: Array, epsilon: float, equality: bool
 ) -> tuple[float, float, float, int]:
-    highest, lowest, total, free = -BLOCKED, BLOCKED, 0.0, 0
+    top, bottom, total, free = _rank(-BLOCKED), _rank(BLOCKED), 0.0, 0
     for i in range(len(a)):
         rise = residual[i] + rise_offset(a[i], hi[i], epsilon)
         fall = residual[i] + fall_offset(a[i], lo[i], epsilon)
-        highest = rise if rise > highest else highest
-        lowest = fall if fall < lowest else lowest
+        top, bottom = max(top, _rank(rise)), min(bottom, _rank(fall))
         inside = is_free(a[i], lo[i], hi[i], epsilon)
         total += rise if inside else 0.0
         free += inside
+    highest, lowest = reinterpret(_flipped(top)), reinterpret(_flipped(bottom))
     if not equality:
         b, violation = 0.0, 2 * (highest if highest > -lowest else -lowest)
     else:

@@ -1,14 +1,16 @@
 """SMO on a dense block of (1), in rounds on ever better working sets, outside the GIL.
 
 With the equality a step moves a pair, by second-order selection (Fan, Chen and Lin, 2005); without
-it, the one worst violator. The steps are branch-free loops that vectorise.
+it, the one worst violator. The steps are branch-free passes in lanes.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayscreen.compiled.jit import compiled, leaf, part, reinterpret
+from rayscreen.compiled.argmax import best_place, keep_best, no_best, over_root
+from rayscreen.compiled.jit import compiled, leaf, part
+from rayscreen.compiled.lanes import LINE_BYTES, load, load_until, put
 from rayscreen.compiled.rows import add_rows
 from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.optimality import (
@@ -22,11 +24,9 @@ from rayscreen.qp.optimality import (
 )
 from rayscreen.qp.problem import Array
 
-# An argmax does not vectorise, but an integer maximum does, and positive floats sort as their
-# bits do. So the index rides in a score's low bits; it only blurs the choice between near ties.
 MAX_BLOCK = 1 << 14
-_INDEX = MAX_BLOCK - 1
 _FLAT = 1e-12
+_ROUNDED = 4  # units of rounding, which keep a curvature from falling below zero
 PADDING = 16  # of a copied row, as the entries that vector instructions leave over cost the most
 
 
@@ -72,24 +72,19 @@ def _fetch(Q: Array, origin: Origin, i: int) -> None:
 
 
 @leaf
-def _tagged(score: float, index: int) -> Any:
-    return np.int32((reinterpret(np.float32(score)) & ~_INDEX) | index)
-
-
-@leaf
 def _room(a: float, limit: float, epsilon: float) -> float:
     """The value at which `a`, moving towards `limit`, meets it or the kink at zero."""
     return 0.0 if epsilon > 0 and a * limit < 0 else limit
 
 
 @part
-def _rates(block: Subproblem, span: int, tol: float) -> Any:
+def _rates(block: Subproblem, tol: float) -> Any:
     """Residuals and offsets in Q's precision: in units of `tol`, from the tube's nearer edge.
 
     The values that matter are then near one, so float32 resolves them at any scale and any ε.
     """
     Q, residual, a, lo, hi, epsilon, _ = block
-    m = len(a)
+    m, span = len(a), -(-len(a) // PADDING) * PADDING
     r, rise, fall = np.empty(span, Q.dtype), np.empty(span, Q.dtype), np.empty(span, Q.dtype)
     edge = np.empty(m)
     for k in range(m, span):
@@ -111,31 +106,34 @@ def _offsets(edge: float, a: float, lo: float, hi: float, epsilon: float, tol: f
 def pair_steps(block: Subproblem, origin: Origin, tol: float, limit: int) -> int:
     """Improve `a` in place, keeping Σa, until it meets (2) to `tol`. Returns the steps taken."""
     Q, _, a, lo, hi, epsilon, _ = block
-    m, real = origin.span, Q.dtype.type
-    r, rise, fall, edge = _rates(block, m, tol)
-    i: Any = 0
+    span, width, real = origin.span, LINE_BYTES // Q.itemsize, Q.dtype.type
+    r, rise, fall, edge = _rates(block, tol)
+    m, i = len(r), np.uint64(0)
     half, largest = np.empty(m, Q.dtype), real(1e-30)
     for k in range(m):
         row = origin.rows[k if k < len(a) else 0]
         half[k] = origin.Q[row, row] / 2
         largest = half[k] if half[k] > largest else largest
-        i = k if r[k] + rise[k] > r[i] + rise[i] else i
-    zero, overshoot = real(0), tuned.overshoot(m)
+        i = np.uint64(k) if r[k] + rise[k] > r[i] + rise[i] else i
+    overshoot, raised = tuned.overshoot(m), real(1 + _ROUNDED * np.finfo(Q.dtype).eps)
     for step in range(limit):
         _fetch(Q, origin, i)
         top, own = r[i] + rise[i], half[i]
-        flat = real(_FLAT) * (own if own > zero else largest)
-        best, widest = np.int32(0), np.int32(0)
-        for k in range(m):
-            slope = top - (r[k] + fall[k])
-            slope = slope if slope > zero else zero
-            curvature = own + half[k] - Q[i, k]
-            curvature = curvature if curvature > flat else flat
-            best = max(best, _tagged(slope * slope * largest / curvature, k))
-            widest = max(widest, reinterpret(np.float32(slope)))
-        if not reinterpret(np.int32(widest)) > 1:
-            return step
-        j = best & _INDEX
+        flat = real(_FLAT) * (own if own > 0 else largest)
+        best, bent = no_best(Q), raised * own + flat
+        for k in range(0, m, width):
+            slope = top - (load(r, (k,)) + load(fall, (k,)))
+            curvature = load(half, (k,)) + bent - load_until(Q, (i, k), span)
+            best = keep_best(best, over_root(slope, curvature), k)
+        j = best_place(best)
+        if not top - (r[j] + fall[j]) > 1:  # only then can the end have come
+            best = no_best(Q)
+            for k in range(0, m, width):
+                best = keep_best(best, top - (load(r, (k,)) + load(fall, (k,))), k)
+            widest = best_place(best)
+            if not top - (r[widest] + fall[widest]) > 1:
+                return step
+            j = j if top - (r[j] + fall[j]) > tuned.LEAST_SLOPE else widest
         _fetch(Q, origin, j)
         stop_i, stop_j = _room(a[i], hi[i], epsilon), _room(a[j], lo[j], epsilon)
         room_i, room_j = stop_i - a[i], a[j] - stop_j
@@ -148,15 +146,15 @@ def pair_steps(block: Subproblem, origin: Origin, tol: float, limit: int) -> int
         a[j] = stop_j if reach >= room_j else a[j] - length
         for n in (i, j):
             rise[n], fall[n] = _offsets(edge[n], a[n], lo[n], hi[n], epsilon, tol)
-        # Measured from j's rate, which can now rise, the best score is not negative.
+        # Measured from j's rate, the best scores are small, and their blur with them.
         moved = real(length / tol)
-        level = r[j] - moved * (Q[i, j] - Q[j, j]) + rise[j]
-        best = np.int32(j)
-        for k in range(m):
-            value = r[k] - moved * (Q[i, k] - Q[j, k])
-            r[k] = value
-            best = max(best, _tagged(value + rise[k] - level, k))
-        i = best & _INDEX
+        best, level = no_best(Q), r[j] - moved * (Q[i, j] - Q[j, j]) + rise[j]
+        for k in range(0, m, width):
+            pull = load_until(Q, (i, k), span) - load_until(Q, (j, k), span)
+            value = load(r, (k,)) - pull * moved
+            put(r, (k,), value)
+            best = keep_best(best, value + load(rise, (k,)) - level, k)
+        i = best_place(best)
     return limit
 
 
@@ -164,18 +162,18 @@ def pair_steps(block: Subproblem, origin: Origin, tol: float, limit: int) -> int
 def single_steps(block: Subproblem, origin: Origin, tol: float, limit: int) -> int:
     """As `pair_steps`, for problems without the equality."""
     Q, _, a, lo, hi, epsilon, _ = block
-    m, real = origin.span, Q.dtype.type
-    r, rise, fall, edge = _rates(block, m, tol)
-    i, moved = 0, real(0)
+    span, width, real = origin.span, LINE_BYTES // Q.itemsize, Q.dtype.type
+    r, rise, fall, edge = _rates(block, tol)
+    i, moved = np.uint64(0), real(0)
     _fetch(Q, origin, i)
     for step in range(limit):
-        best: Any = np.int32(0)
-        for k in range(m):
-            value = r[k] - moved * Q[i, k]
-            r[k] = value
-            up, down = value + rise[k], -value - fall[k]
-            best = max(best, _tagged(up if up > down else down, k))
-        i = best & _INDEX
+        best = no_best(Q)
+        for k in range(0, len(r), width):
+            value = load(r, (k,)) - load_until(Q, (i, k), span) * moved
+            put(r, (k,), value)
+            best = keep_best(best, value + load(rise, (k,)), k)
+            best = keep_best(best, 0 - (value + load(fall, (k,))), k)
+        i = best_place(best)
         up, down = r[i] + rise[i], -r[i] - fall[i]
         if not (up > 0.5 or down > 0.5):
             return step

@@ -101,6 +101,7 @@ FINAL_TOL = 0.9  # tolerances, with room for the rounding of the check
 # SMO.
 
 SINGLE_SWEEPS = 8  # single steps a sample, after which pair steps get a turn
+LEAST_SLOPE = 0.25  # tolerances; a pair with less gives way to the worst one, which ends sooner
 INNER_EXTRA_A_FREE = 0.25  # further samples in a set within a set, for each free one
 LARGEST_COPY = 4096  # a larger set within a set fits no cache either
 WORTH_PADDING = 256  # rows up to which a whole block is copied for that alone
