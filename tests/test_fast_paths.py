@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_limits
 from rayscreen import SVR, TWSVR, SearchCV
 from rayscreen.compiled import tiles
 from rayscreen.deploy.kernel import KernelColumns
+from rayscreen.search import batch
 from tests.qp.test_large import table
 
 
@@ -55,14 +56,13 @@ def test_a_subsampled_start_spares_kernel_rows_and_steps(entries):
 def test_warm_starts_spare_most_steps_of_a_search(sampler, monkeypatch):
     """The first two start from the store, and the last from earlier trials of its batch."""
     X, y = table(0, 300, 3)
-    steps, train = [], SVR.train
+    steps, score = [], batch.score_fit
 
-    def counted(self, data, context):
-        fit = train(self, data, context)
+    def counted(objective, model, fold, fit):
         steps.append(fit.solutions[0].iterations)
-        return fit
+        return score(objective, model, fold, fit)
 
-    monkeypatch.setattr(SVR, "train", counted)
+    monkeypatch.setattr(batch, "score_fit", counted)
     options = {"n_trials": 16, "cv": 2, "engine": "local", "n_jobs": 1, "random_state": 0}
     SearchCV(SVR(gamma=0.3), {"C": loguniform(1, 1.2)}, sampler, refit=False, **options).fit(X, y)
     assert len(steps) == 32

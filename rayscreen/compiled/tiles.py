@@ -29,7 +29,7 @@ from rayscreen.compiled.lanes import (
     total,
     zeros,
 )
-from rayscreen.compiled.rows import add_rows
+from rayscreen.compiled.stored import add_rows
 from rayscreen.deploy.kernel import (
     Array,
     Kernel,

@@ -57,9 +57,9 @@ class Parameter(NamedTuple):
 # A search's planning relies on the order of the first three.
 PARAMETERS = {
     "C": Parameter(float, POSITIVE, 1.0),
-    "gamma": Parameter(float, either(NOT_NEGATIVE, one_of("scale", "auto")), 2.0),
+    "gamma": Parameter(float, either(NOT_NEGATIVE, one_of("scale", "auto")), 3.4),
     "ridge": Parameter(float, POSITIVE, 0.4),
-    "epsilon": Parameter(float, NOT_NEGATIVE, 1.1),
+    "epsilon": Parameter(float, NOT_NEGATIVE, 1.7),
     "C1": Parameter(float, either(POSITIVE, one_of(None)), 0.7),
     "C2": Parameter(float, either(POSITIVE, one_of(None)), 0.7),
     "epsilon1": Parameter(float, either(NOT_NEGATIVE, one_of(None)), 0.3),

@@ -115,7 +115,11 @@ def training_set(
     estimator: BaseEstimator, X: Any, y: Any, sample_weight: Any, held_out: Any
 ) -> TrainingSet:
     classifier, probe = is_classifier(estimator), copy.copy(estimator)
-    X, y = validate_data(probe, X, y, y_numeric=not classifier, **ACCEPTED)
+    if not classifier and _is_clean(X, 2) and _is_clean(y, 1) and len(X) == len(y):
+        vars(probe).pop("feature_names_in_", None)
+        probe.n_features_in_ = X.shape[1]
+    else:
+        X, y = validate_data(probe, X, y, y_numeric=not classifier, **ACCEPTED)
     n_given, n_features = X.shape
     precomputed = estimator.kernel == "precomputed"
     if precomputed and n_given != n_features:
@@ -127,7 +131,9 @@ def training_set(
     keep_sparse = sparse and X.nnz < 0.1 * n_given * n_features
     X = _stored(X if len(rows) == n_given else X[rows], keep_sparse)
     if held_out is not None:
-        held_out = _stored(validate_data(probe, held_out, reset=False, **ACCEPTED), keep_sparse)
+        if not is_ready(probe, held_out):
+            held_out = validate_data(probe, held_out, reset=False, **ACCEPTED)
+        held_out = _stored(held_out, keep_sparse)
     if precomputed and len(rows) < n_given:
         X, held_out = X[:, rows], None if held_out is None else held_out[:, rows]
     y, classes = _labels(y, rows) if classifier else (y[rows].astype(np.float64), None)
@@ -143,14 +149,18 @@ def training_set(
 def is_ready(estimator: BaseEstimator, X: Any) -> bool:
     """Whether validation would pass these rows unchanged. It takes longer than predicting one."""
     fitted = vars(estimator)
+    is_alike = _is_clean(X, 2) and X.shape[1] == fitted.get("n_features_in_")
+    return is_alike and "feature_names_in_" not in fitted
+
+
+def _is_clean(values: Any, dimensions: int) -> bool:
     return (
-        type(X) is np.ndarray
-        and X.dtype == np.float64
-        and X.flags.c_contiguous
-        and X.shape[1:] == (fitted.get("n_features_in_"),)
-        and "feature_names_in_" not in fitted
-        and X.size > 0
-        and bool(np.isfinite(X).all())
+        type(values) is np.ndarray
+        and values.dtype == np.float64
+        and values.flags.c_contiguous
+        and values.ndim == dimensions
+        and values.size > 0
+        and bool(np.isfinite(values).all())
     )
 
 

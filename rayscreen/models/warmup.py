@@ -6,6 +6,7 @@ whether this is the first run.
 """
 
 import gc
+import math
 import os
 import subprocess
 import sys
@@ -18,14 +19,15 @@ from typing import Any
 import numpy as np
 from numba.core import event
 
-from rayscreen.compiled.rows import add_rows
+from rayscreen.compiled.stored import add_rows
 from rayscreen.compiled.tiles import DOUBLE, SINGLE, Precision, Tiles, place
 from rayscreen.deploy.kernel import Kernel
 from rayscreen.models.likelihood import likelihood
-from rayscreen.qp.gram import StoredGram
+from rayscreen.qp.gram import Buffers, Sample, StoredGram
 from rayscreen.qp.linear import FactorGram
 from rayscreen.qp.problem import Options, Problem
 from rayscreen.qp.screening import Constants
+from rayscreen.qp.series import Instance, Series
 from rayscreen.qp.solve import solve
 from rayscreen.qp.submatrices import Submatrices
 from rayscreen.qp.thresholds import FEW_COLUMNS
@@ -62,6 +64,7 @@ def _use_every_loop() -> None:
     shared = is_first and available_cores() > 1 and not getattr(sys, "frozen", False)
     with _other_half_in_a_process() if shared else nullcontext():
         _use_solver(SINGLE)
+        _use_series()
     _use_other_half()
 
 
@@ -98,6 +101,12 @@ def _use_solver(precision: Precision) -> None:
     whole.solve(problem.terms, Options(), None)
 
 
+def _use_series() -> None:
+    series = Series("rbf", Sample(np.eye(_SIZE), _SIZE), _problem(np.float32).terms, Buffers())
+    only = Instance(Kernel("rbf"), 1.0, 0.1, None, 1.0, math.inf, math.inf)
+    list(series.solve([only], Options(), math.inf))
+
+
 def _use_other_half() -> None:
     for precision in (SINGLE, DOUBLE):
         _use_entries(precision)
@@ -105,6 +114,7 @@ def _use_other_half() -> None:
     _use_solver(DOUBLE)
     problem = _problem(np.float64)
     Constants(problem, replace(problem), 1.0).applied_to(problem)
+    Constants.prove(problem, solve(problem, Options()), 1.0)
     ones = np.ones(2)
     for columns in (2, FEW_COLUMNS + 1):
         solve(Problem(FactorGram(np.eye(2, columns)), ones, 0.0, -ones, ones, False), Options())

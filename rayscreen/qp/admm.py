@@ -208,12 +208,14 @@ def _enrol(core: Core, i: int, residual: float, size: float, late: bool) -> None
     a, lo, hi = core.z[i], core.lo[i], core.hi[i]
     if is_free(a, lo, hi, core.epsilon):
         slack = min(hi - a, a - lo, abs(a))
-        span = tuned.CONTRAST * (tuned.LATE_SIZE * size + slack) if late else size + slack
-        penalty = core.noise / span
+        span = (tuned.LATE_SIZE if late else tuned.EARLY_SIZE) * size + slack
+        penalty = core.noise / (tuned.CONTRAST * span if late else span)
     else:
         margin = -violation_of(a, residual, lo, hi, core.epsilon)
         margin = margin if 0 < margin < BLOCKED else 0.0
-        penalty = (core.noise + (tuned.CONTRAST * margin if late else 0.0)) / size
+        penalty = (
+            tuned.BOUND_NOISE * core.noise + (tuned.CONTRAST * margin if late else 0.0)
+        ) / size
     core.penalty[i] = penalty + core.floor[i]
     core.v[i] = a + clip(residual, -core.reach, core.reach) / core.penalty[i]
 

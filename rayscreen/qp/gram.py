@@ -9,7 +9,7 @@ import numpy as np
 
 from rayscreen.compiled.jit import brief
 from rayscreen.compiled.lanes import LINE_BYTES, lane_count
-from rayscreen.compiled.rows import add_rows, gather
+from rayscreen.compiled.stored import add_rows, gather
 from rayscreen.compiled.tiles import QUICK, Precision, Tiles, entry_cost, is_compiled, origin, place
 from rayscreen.deploy.kernel import Kernel, Points, is_sparse, squared_norms
 from rayscreen.errors import RayscreenError

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from rayscreen.compiled.jit import brief, leaf, part
-from rayscreen.compiled.rows import add_rows
+from rayscreen.compiled.stored import add_rows
 from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.optimality import clip, dot, loss_gap
 from rayscreen.qp.problem import Array, Entries, Gram, Problem, Solution, Terms

@@ -61,7 +61,7 @@ _STATE = np.dtype(
 )
 
 
-class _Shared(NamedTuple):
+class _Common(NamedTuple):
     unit: Terms  # at C = 1
     distances: Array
     smooth: bool
@@ -88,7 +88,7 @@ class Series:
         matrix = take_rows(buffers, shape, SINGLE.dtype)
         np.fill_diagonal(matrix, 1)
         entries = StoredGram(matrix, buffers).room(size, matrix=matrix)
-        self._shared = _Shared(unit, distances, usual.type.nu == 1.5, entries, np.empty((2, size)))
+        self._common = _Common(unit, distances, usual.type.nu == 1.5, entries, np.empty((2, size)))
         self._sample, self._gamma, self._width = sample, usual.gamma, (unit.hi - unit.lo).sum()
         self._state = np.zeros(1, _STATE)[0]
         self._state["stretch"] = math.nan
@@ -114,7 +114,7 @@ class Series:
             return now <= deadline and not (options.cancel and options.cancel.is_set())
 
         reports[0]["timed_out"], state["is_late"] = options.expired(), began >= pause
-        work = self._shared, state, rows, Settings.of(options), reports, found, outputs
+        work = self._common, state, rows, Settings.of(options), reports, found, outputs
         done = hosted(_solve_in_turn, allows, *work)
         spent = np.maximum(rows["ticks"][:done], 1)
         seconds = (spent * ((clock.now() - began) / spent.sum())).tolist()
@@ -144,7 +144,7 @@ class Series:
 @compiled
 def _solve_in_turn(
     host: int,
-    shared: _Shared,
+    common: _Common,
     state: Array,
     rows: Array,
     settings: Settings,
@@ -153,7 +153,7 @@ def _solve_in_turn(
     outputs: Array,
 ) -> int:
     """Returns how many instances it has ended. `found` is given each one's a and residuals."""
-    unit, held, n = shared.unit, shared.entries, found.shape[2]
+    unit, held, n = common.unit, common.entries, found.shape[2]
     room, used = np.empty((6, n)), np.empty(n, np.bool_)
     for k in range(len(rows)):
         row, progress, began = rows[k], reports[k], ticks()
@@ -162,7 +162,7 @@ def _solve_in_turn(
         if row.stretch != state.stretch:
             if k and state.is_late:
                 return k
-            _change_kernel(shared, state, row.stretch)
+            _change_kernel(common, state, row.stretch)
         state.position, progress.guided = k, row.guided != 0
         terms = Terms(unit.p, room[0], room[1], row.epsilon, unit.equality)
         vectors = Vectors(found[k, 0], found[k, 1], used, room[2], room[3], room[4], room[5])
@@ -173,7 +173,7 @@ def _solve_in_turn(
             used[i] = False
         on_path = row.epsilon == state.epsilon and state.first_c <= row.C <= state.last_c
         if on_path and state.has_constants:
-            carry_over(shared.constants[0], shared.constants[1], vectors.lo, vectors.hi)
+            carry_over(common.constants[0], common.constants[1], vectors.lo, vectors.hi)
         entries = Entries(*held[:3], row.roundoff, *held[4:])
         growth = row.C / row.source_c if row.source_c else 0.0
         run(host, terms, entries, vectors, growth, settings, progress)
@@ -182,7 +182,7 @@ def _solve_in_turn(
         if settings.prove and row.growth > 1 and not on_path:
             state.epsilon, state.first_c = row.epsilon, row.C
             state.last_c = row.C * row.growth * (1 + 1e-12)
-            state.has_constants = _begin_path(shared, terms, entries, vectors, row.growth)
+            state.has_constants = _begin_path(common, terms, entries, vectors, row.growth)
         row.ticks = ticks() - began
         if progress.timed_out:
             return k + 1
@@ -190,9 +190,9 @@ def _solve_in_turn(
 
 
 @leaf
-def _change_kernel(shared: _Shared, state: Array, factor: float) -> None:
-    entries = shared.entries
-    fill_entries(shared.distances, factor, shared.smooth, entries.matrix)
+def _change_kernel(common: _Common, state: Array, factor: float) -> None:
+    entries = common.entries
+    fill_entries(common.distances, factor, common.smooth, entries.matrix)
     state.stretch, state.last_c, entries.summed[0] = factor, 0.0, 0.0
     for i in range(len(entries.last)):
         entries.last[i] = 0.0
@@ -202,13 +202,13 @@ def _change_kernel(shared: _Shared, state: Array, factor: float) -> None:
 
 @part
 def _begin_path(
-    shared: _Shared, terms: Terms, entries: Entries, vectors: Vectors, growth: float
+    common: _Common, terms: Terms, entries: Entries, vectors: Vectors, growth: float
 ) -> bool:
     """SVR-SBF's first step, from the solution in `vectors`. Returns whether it was taken."""
     point = Point(vectors.a, entries.product)
     if not has_constants(terms, point, vectors.residual, growth):
         return False
-    box = Terms(terms.p, shared.constants[0], shared.constants[1], terms.epsilon, terms.equality)
+    box = Terms(terms.p, common.constants[0], common.constants[1], terms.epsilon, terms.equality)
     assign(box.lo, terms.lo)
     assign(box.hi, terms.hi)
     norms = held_norms(entries, terms.equality)

@@ -11,7 +11,7 @@ import numpy as np
 from rayscreen.compiled.argmax import best_place, keep_best, no_best, over_root
 from rayscreen.compiled.jit import compiled, leaf, part
 from rayscreen.compiled.lanes import LINE_BYTES, load, load_until, put
-from rayscreen.compiled.rows import add_rows
+from rayscreen.compiled.stored import add_rows
 from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.optimality import (
     BLOCKED,
@@ -230,7 +230,7 @@ def descend(block: Subproblem, selection: Selection, tol: float, limit: int) -> 
             rows = working_set(a, estimate, lo, hi, epsilon, wanted, np.bool_(True))
             share = tuned.FIRST_INNER_TOL if first else tuned.INNER_TOL
         goal = share * violation
-        goal = goal if goal > tuned.NEAR_TOL * tol else tuned.FINAL_TOL * tol
+        goal = goal if goal > tuned.INNER_NEAR_TOL * tol else tuned.FINAL_TOL * tol
         size = len(rows)
         span, entries, missing = -(-size // PADDING) * PADDING, Q, np.empty(size, np.bool_)
         copied = size < m or (extra > 0 and size <= tuned.WORTH_PADDING)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rayscreen.compiled.calls import ask, hosted
 from rayscreen.compiled.jit import compiled, leaf, part
-from rayscreen.compiled.rows import add_rows
+from rayscreen.compiled.stored import add_rows
 from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.gram import changes
 from rayscreen.qp.optimality import assign, dot, has_expired, has_stalled, make_feasible, measure

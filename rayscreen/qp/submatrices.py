@@ -10,7 +10,7 @@ import numpy as np
 
 from rayscreen.compiled.calls import hosted
 from rayscreen.compiled.jit import compiled
-from rayscreen.compiled.rows import add_rows, gather
+from rayscreen.compiled.stored import add_rows, gather
 from rayscreen.qp.gram import StoredGram
 from rayscreen.qp.optimality import has_expired
 from rayscreen.qp.problem import PROGRESS, Array, Entries, Options, Solution, Start, Terms

@@ -65,7 +65,7 @@ LEAST_SET_LIMIT = 2048  # rows that a set may have, however small the memory bud
 ROOM_FOR_VIOLATORS = 256  # without it, the free samples are taken in shares
 SHARE_FOR_VIOLATORS = 1 / 3  # of a set, when they are
 LARGEST_KEPT = 8000  # a larger guided set is too costly to carry into the next round
-NOISE_FLOOR = 0.1  # deviations of p in a typical residual, which a close fit would take to zero
+NOISE_FLOOR = 0.14  # deviations of p in a typical residual, which a close fit would take to zero
 
 
 def extra_rows(free: int, violators: float, n: int, by_admm: bool, guided: bool) -> int:
@@ -94,18 +94,19 @@ def whole_extra_rows(free: int, violators: int, n: int, rounds: int) -> int:
 ADMM_SET_TOL, SMO_SET_TOL = 0.02, 0.09  # ADMM's factor makes further steps cheap
 SHARE_TOL = 0.03  # for a share of the free samples
 # For the sets within a block: the first, or all of it, is likelier to be right than the others.
-FIRST_INNER_TOL, INNER_TOL = 0.02, 0.15
-NEAR_TOL = 3  # tolerances, within which a goal gives way to the final one to spare a round
+FIRST_INNER_TOL, INNER_TOL = 0.013, 0.06
+# Tolerances within which a goal gives way to the final one, to spare a round or an inner set.
+NEAR_TOL, INNER_NEAR_TOL = 3, 6
 FINAL_TOL = 0.9  # tolerances, with room for the rounding of the check
 
 # SMO.
 
 SINGLE_SWEEPS = 8  # single steps a sample, after which pair steps get a turn
-LEAST_SLOPE = 0.25  # tolerances; a pair with less gives way to the worst one, which ends sooner
-INNER_EXTRA_A_FREE = 0.25  # further samples in a set within a set, for each free one
+LEAST_SLOPE = 0.45  # tolerances; a pair with less gives way to the worst one, which ends sooner
+INNER_EXTRA_A_FREE = 0.16  # further samples in a set within a set, for each free one
 LARGEST_COPY = 4096  # a larger set within a set fits no cache either
 WORTH_PADDING = 256  # rows up to which a whole block is copied for that alone
-WORTH_COPYING = 0.6  # of a block; a larger set saves too little on each step
+WORTH_COPYING = 0.55  # of a block; a larger set saves too little on each step
 
 
 @leaf
@@ -117,13 +118,13 @@ def overshoot(rows: int) -> float:
 @leaf
 def inner_extra_rows(rows: int) -> int:
     """As `extra_rows`, for the sets within a block."""
-    return 40 + rows // 13
+    return 30 + rows // 12
 
 
 @leaf
 def round_steps(rows: int) -> int:
     """Few enough to notice a deadline, and to change to ADMM in good time."""
-    return min(9 * rows + 5000, 10**9 // rows)
+    return min(7 * rows + 4000, 10**9 // rows)
 
 
 # SMO or ADMM. The more samples are free, the more ADMM's factor costs.
@@ -132,7 +133,7 @@ def round_steps(rows: int) -> int:
 @leaf
 def has_large_multipliers(pull: float, noise: float, free: int, n: int) -> bool:
     """`pull` is a typical |aᵢ|Qᵢᵢ. On few samples, ADMM's fixed costs count too."""
-    return pull > (16 + free / 20 + ADMM_OVERHEAD / n) * noise
+    return pull > (10.5 + free / 21 + ADMM_OVERHEAD / n) * noise
 
 
 @leaf
@@ -143,7 +144,7 @@ def smo_cost(steps: int, free: int) -> float:
 @leaf
 def admm_cost(free: int) -> float:
     core = free + SET_OVERHEAD
-    return (core / 480 + 1.7) * core**2
+    return (core / 600 + 3) * core**2
 
 
 @leaf
@@ -152,45 +153,47 @@ def few_violators(free: int, large: bool) -> float:
     return (1000 if large else FEW_SAMPLES) + 0.2 * free
 
 
-ADMM_OVERHEAD = 20_000
+ADMM_OVERHEAD = 7000
 SLOW_SMO = 10  # times ADMM's cost, after which SMO gives way however near the end seems
-NEARLY_SOLVED = 40  # tolerances, from which SMO may finish for less than a factor costs
+NEARLY_SOLVED = 35  # tolerances, from which SMO may finish for less than a factor costs
 
 # ADMM.
 
 RELAXATION = 1.7  # in (A3); it converges below 2
-ADMM_TOL = 1.4  # tolerances, halved for each attempt; SMO does the rest
-ADMM_SURPLUS, ADMM_PROGRESS = 1 / 3, 0.85  # it goes on to this share while errors fall that fast
-FINISHING_SWEEPS, FINISHING_EXTRA = 4, 32  # SMO's steps a core sample, and its further samples
+ADMM_TOL = 1.65  # tolerances, halved for each attempt; SMO does the rest
+ADMM_SURPLUS, ADMM_PROGRESS = 0.4, 0.9  # it goes on to this share while errors fall that fast
+FINISHING_SWEEPS, FINISHING_EXTRA = 8, 44  # SMO's steps a core sample, and its further samples
 # Steps between revisions of the core: few while this share of it waits outside.
-FEW_ADMM_STEPS, MANY_ADMM_STEPS, MANY_VIOLATORS = 7, 21, 0.02
+FEW_ADMM_STEPS, MANY_ADMM_STEPS, MANY_VIOLATORS = 5, 16, 0.024
 MOST_REVISIONS = 100
-TAME_RESIDUAL = 2  # typical residuals; a sample that brought more would take many steps to settle
-PLAINLY_WRONG = 0.45  # typical residuals of violation, from which a guided sample jumps at once
-WORTH_JOINING = 0.6  # of the goal; a sample that violates less is left to SMO
+TAME_RESIDUAL = 0.7  # typical residuals; a sample that brought more would take many steps to settle
+PLAINLY_WRONG = 0.5  # typical residuals of violation, from which a guided sample jumps at once
+WORTH_JOINING = 0.35  # of the goal; a sample that violates less is left to SMO
 LATE = 0.1  # violators a sample, and error in typical residuals, below which states have settled
 SETTLED = 0.05  # of a typical residual and |aᵢ|: nearer samples stay in a new core
-CONTRAST = 60  # κ of (A4): more is nearer to Newton steps, and slower to mend a wrong state
-LATE_SIZE = 0.1  # the weight in (A4) that a typical |aᵢ| keeps beside a free sample's own slack
+CONTRAST = 46  # κ of (A4): more is nearer to Newton steps, and slower to mend a wrong state
+# In (A4): the weights of a typical |aᵢ| beside a free sample's own slack, and of a typical residual
+# for any other sample.
+EARLY_SIZE, LATE_SIZE, BOUND_NOISE = 0.7, 0.1, 0.7
 
 
 @leaf
 def guided_newcomers(violators: int, free: int, n: int) -> int:
     """A first core's samples besides the free ones, by a neighbour's residuals."""
-    margin = n // 14
-    return FEW_SAMPLES + margin + min(violators, free + margin)
+    margin = n // 32
+    return FEW_SAMPLES // 2 + margin + min(4 * violators // 5, free + margin)
 
 
 @leaf
 def newcomers(violators: int, members: int) -> int:
     """Few at a time: once the worst have moved, most of the others no longer violate."""
-    return 16 + min(violators, FEW_SAMPLES + members // 25)
+    return 8 + min(5 * violators // 8, FEW_SAMPLES + members // 25)
 
 
 @leaf
 def settled_margin(noise: float, error: float) -> float:
     """By how much a sample must meet (2) to leave the core; less as the steps converge."""
-    return SETTLED * min(noise, 4 * error + SETTLED * noise)
+    return 2 * SETTLED * min(noise, 2.5 * error + SETTLED * noise)
 
 
 @leaf
@@ -208,8 +211,8 @@ def is_worth_refactoring(count: int, kept: int, new: int, steps: int) -> bool:
     """Whether a smaller core repays its factor soon, or the steps on this one have stalled."""
     afresh = _factor_cost(kept + new)
     extended = _factor_cost(count + new) - _factor_cost(count)
-    saved = 25 * (_step_cost(count + new) - _step_cost(kept + new))
-    stalled = steps * _step_cost(count) > afresh
+    saved = 16 * (_step_cost(count + new) - _step_cost(kept + new))
+    stalled = steps * _step_cost(count) > 1.6 * afresh
     return kept > 0 and (afresh < extended + saved or stalled)
 
 

@@ -35,6 +35,13 @@ _EXTRA_CAUTION = 1.2
 _LEAST_SPREAD = 0.8
 
 
+def _variance(values: Array) -> Array:
+    """Unbiased, along the last axis. NumPy's own takes four times as long on so few."""
+    count = values.shape[-1]
+    centred = values - np.add.reduce(values, axis=-1, keepdims=True) / count
+    return np.vecdot(centred, centred) / (count - 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Standing:
     """A candidate on its first k folds: scores, shape (k,), and loss parts, shape (k, parts)."""
@@ -48,12 +55,12 @@ class Standing:
 
     @property
     def fold_variance(self) -> float:
-        return float(self.scores.var(ddof=1)) if len(self.scores) > 1 else 0.0
+        return float(_variance(self.scores)) if len(self.scores) > 1 else 0.0
 
     @property
     def row_variances(self) -> Array:
         """For each fold, the variance of its score that the scatter of its rows explains."""
-        return self.parts.shape[1] * self.parts.var(axis=1, ddof=1)
+        return self.parts.shape[1] * _variance(self.parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +77,7 @@ class Leader:
         if (deficit := gap.scores.sum() / folds) <= 0:
             return False
         # Rows with large errors can turn a race, and the leader shows whether any are to come.
-        (seen, later), variance = self._row_variances[folds], gap.row_variances.mean()
+        (seen, later), variance = self._row_variances[folds], gap.row_variances.sum() / folds
         if 0 < seen < later:
             variance += (later - seen) * min(variance / seen, 1.0)
         if not self.least_spread:

@@ -1,4 +1,4 @@
-"""What runs next: the order of the candidates, their folds, and each one's warm start.
+"""What runs next: the order of the candidates, and their folds.
 
 Candidates form chains, along which each starts from a near one of smaller C. A leg takes a stretch
 of one chain, or several short ones, through all folds or through one stage of a race.
@@ -10,21 +10,18 @@ seed and the number of workers, whatever finishes first.
 
 import itertools
 import math
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeVar
+from collections import deque
+from collections.abc import Callable, Iterator
 
-import numpy as np
-
-from rayscreen.search.backlog import Leg, Trial, Whereabouts
-from rayscreen.search.batch import Task
+from rayscreen.search.backlog import Leg, Trial
 from rayscreen.search.candidate import Candidate
 from rayscreen.search.evaluation import FoldResult
 from rayscreen.search.objective import Objective, SplitData
 from rayscreen.search.race import Race
 from rayscreen.search.records import TrialResult
 from rayscreen.search.samplers import Sampler
-from rayscreen.search.store import STORE_BYTES, SolutionStore, distances
+from rayscreen.search.store import STORE_BYTES, SolutionStore
+from rayscreen.search.warm_starts import groups, plan_warm_starts
 
 _DRAW_AHEAD = 10_000
 _DRAW_AHEAD_ON_A_BUDGET = 36  # more, once sorted, would spend the budget on one corner of the space
@@ -41,7 +38,6 @@ _SHORTEST_PATH = 3
 _UNSOLVED = FoldResult()
 
 Chain = deque[Candidate]
-_Item = TypeVar("_Item")
 
 
 def usual_seconds(data: SplitData) -> float:
@@ -86,7 +82,7 @@ class Schedule:
         self._open: deque[Leg] = deque()
         self._due: deque[tuple[list[Trial], range]] = deque()  # legs that wait for room to open
         self._between: list[Trial] = []  # two stages of a race
-        self._places = 0  # that are free in the race's present field
+        self._field = self._places = 0  # in the race's present field: all, and the free ones
 
     @property
     def finished(self) -> bool:
@@ -144,7 +140,7 @@ class Schedule:
             if self._between and not (in_fields and (self._open or self._may_enter)):
                 self._go_on(in_fields)
             if in_fields and not (self._due or self._open or self._between):
-                self._places = self._field_size()
+                self._places = self._field = min(self._field_size(), self._left)
             if not self._due and (self._may_enter if in_fields else self._has_candidates):
                 self._enter(in_fields)
             if self._due or self._open or not self._between:
@@ -167,8 +163,10 @@ class Schedule:
         if self._sampler.adaptive:
             size = self._sampler.total // (_ADAPTIVE_LEGS * self._workers)
             size = max(1, min(size, _LONGEST_ADAPTIVE_LEG, self._leg_size(self._left, folds)))
+        elif in_fields:  # all must end before the next stage, so none may be long
+            size = min(self._leg_size(math.ceil(self._field / 2), folds), self._places)
         else:
-            size = self._leg_size(min(self._left, self._places) if in_fields else self._left, folds)
+            size = self._leg_size(self._left, folds)
         if not self._chains:
             self._draw(size)
         # A chain's rest comes last, so that what it starts from is in the store by then.
@@ -191,7 +189,7 @@ class Schedule:
             self._prune(beaten)
             self.learn([trial.result for trial in beaten if trial.result is not None])
         going = (trial for trial in trials if trial.result is None)
-        for group in _groups(going, lambda trial: trial.planned):
+        for group in groups(going, lambda trial: trial.planned):
             self._share(group, race.stage(group[0].planned))
 
     def _share(self, trials: list[Trial], folds: range) -> None:
@@ -235,9 +233,7 @@ class Schedule:
         # all workers busy, and for the last trial of one that has fewer folds than workers.
         is_last = self._race is None and not self._has_candidates and len(trials) == 1
         at_once = (1 if is_last else max(self._at_first, 1)) * self._n_folds
-        if len({each.candidate.kernel for each in trials}) == len(trials) > 2:
-            trials = _nearest_first(trials, folds, self.store)
-        tasks, sources = _plan_warm_starts([each.candidate for each in trials], folds, self.store)
+        trials, tasks, sources = plan_warm_starts(trials, folds, self.store)
         return Leg(trials, folds, tasks, sources, threads=max(1, self._workers // at_once))
 
 
@@ -260,12 +256,12 @@ def _take(chains: list[Chain], size: int, rest_behind: int) -> list[Candidate]:
 def _make_chains(candidates: list[Candidate], costly_first: bool) -> list[Chain]:
     """Group by kernel matrix. Those that share theirs with too few join others of a near γ."""
     chains, loners = [], []
-    for group in _groups(candidates, lambda candidate: candidate.kernel):
+    for group in groups(candidates, lambda candidate: candidate.kernel):
         if len(group) >= _SHORTEST_PATH:
             chains.append(_walk(group))
         else:
             loners += group
-    for family in _groups(loners, lambda candidate: candidate.place.family):
+    for family in groups(loners, lambda candidate: candidate.place.family):
         family.sort(key=lambda candidate: candidate.place.point[1])
         # Strips of √n make the steps in C and in γ about equally short.
         size = math.ceil(math.sqrt(len(family)))
@@ -277,7 +273,7 @@ def _make_chains(candidates: list[Candidate], costly_first: bool) -> list[Chain]
 def _walk(group: list[Candidate]) -> list[Candidate]:
     """One C path after another, where there are paths. A change of ridge costs the most."""
     group = sorted(group, key=lambda candidate: (candidate.place.point[2], candidate.place.point))
-    paths = _groups(group, lambda candidate: candidate.path)
+    paths = groups(group, lambda candidate: candidate.path)
     if len(group) < _SHORTEST_PATH * len(paths):
         return group
     # A wide tube is the cheaper to solve cold.
@@ -291,64 +287,3 @@ def _point(candidate: Candidate) -> tuple[float, ...]:
 def _cost(chain: list[Candidate]) -> float:
     """Ranks only: the time of a solve grows with both C and γ."""
     return max(candidate.place.point[0] for candidate in chain) + chain[0].place.point[1]
-
-
-def _groups(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
-    groups: dict[Hashable, list[_Item]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
-
-
-def _nearest_first(trials: list[Trial], folds: range, store: SolutionStore) -> list[Trial]:
-    """Prim's order, for trials that share no kernel: next is the one with the nearest source."""
-    ordered = []
-    for family in _groups(trials, lambda trial: trial.candidate.place.family):
-        places = [trial.candidate.place for trial in family]
-        points = np.array([place.point for place in places])
-        steps = np.array([distances(points, point) for point in points])  # by target and source
-        stored = (store.nearest(place.on(folds)) for place in places)
-        nearest = np.array([math.inf if each is None else each.distance for each in stored])
-        if nearest[0] == math.inf:
-            nearest[(points[:, 0] + points[:, 1]).argmin()] = 0  # the cheapest starts cold
-        for _ in family:
-            index = int(nearest.argmin())
-            ordered.append(family[index])
-            nearest[index] = steps[index] = math.inf
-            np.minimum(nearest, steps[:, index], out=nearest)
-    return ordered
-
-
-def _plan_warm_starts(
-    candidates: list[Candidate], folds: range, store: SolutionStore
-) -> tuple[list[Task], Whereabouts]:
-    """Give each its nearest source, in the leg or the store. Returns the stored ones too."""
-    points = np.array([candidate.place.point for candidate in candidates])
-    earlier: dict[Hashable, list[int]] = defaultdict(list)
-    last_on_path = {candidate.path: candidate for candidate in sorted(candidates, key=_point)}
-    tasks: list[Task] = []
-    needed: Whereabouts = {}
-    for index, candidate in enumerate(candidates):
-        stored, family = store.nearest(candidate.place.on(folds)), earlier[candidate.place.family]
-        source = None if stored is None else stored.trial
-        if family:
-            squares = distances(points[family], points[index])
-            nearest = int(squares.argmin())
-            if stored is None or squares[nearest] < stored.distance:
-                source, stored = candidates[family[nearest]].number, None
-        if stored is not None:
-            keys = ((stored.trial, fold) for fold in folds)
-            needed |= {key: stored.solutions[key] for key in keys if key in stored.solutions}
-        last, before = last_on_path[candidate.path], candidates[index - 1]
-        tasks.append(
-            Task(
-                candidate,
-                source,
-                path_end=None if last is candidate else last.model.C,
-                new_kernel=index == 0 or candidate.kernel != before.kernel,
-                attached=index > 0 and candidate.is_attached_to(before),
-            )
-        )
-        if candidate.fault is None:
-            family.append(index)
-    return tasks, needed

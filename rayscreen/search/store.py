@@ -2,11 +2,12 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from rayscreen.models.parameters import WEIGHTS
 from rayscreen.qp.problem import Array
@@ -16,7 +17,7 @@ STORE_TRIALS = 2048  # bounds the time of a look-up
 
 _NUMBERS = (float, int, np.floating, np.integer)
 _NEAR_ZERO = 1e-3  # stands in for a parameter of zero or less
-_LARGER_C = 1.5  # a solution is a better start for a larger C than for a smaller one
+_LARGER_C = 1.15  # a solution is a better start for a larger C than for a smaller one
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class Place:
 @dataclass(frozen=True)
 class Neighbour:
     trial: int
-    distance: float
     solutions: Any
+    distance: float
 
 
 def place_of(model: Any, preprocessing: int) -> Place:
@@ -51,11 +52,11 @@ def _logarithm(value: Any) -> float:
     return math.log(value if value > 0 else _NEAR_ZERO)
 
 
-def distances(sources: Array, target: Any) -> Array:
-    """Squared distances from the points in the rows of `sources` to the point `target`."""
-    steps = sources - target
-    steps[:, 0] *= np.where(steps[:, 0] > 0, _LARGER_C, 1.0)
-    return np.einsum("ij,ij->i", steps, steps)
+def distances(targets: Array, sources: Array) -> Array:
+    """Squared distances between the points in their rows, shape (targets, sources)."""
+    in_c = sources[:, 0] - targets[:, :1]
+    others = cdist(targets[:, 1:], sources[:, 1:], "sqeuclidean")
+    return np.maximum(in_c, _LARGER_C * in_c) ** 2 + others
 
 
 class Held:
@@ -125,9 +126,10 @@ class SolutionStore:
         while self.nbytes > self.max_bytes or self._trials > self.max_trials:
             self._evict()
 
-    def nearest(self, place: Place) -> Neighbour | None:
-        index = self._indexes.get(place.family)
-        return None if index is None else index.nearest(place.point)
+    def nearest(self, family: Hashable, points: Array) -> Sequence[Neighbour | None]:
+        """For the point in each row."""
+        index = self._indexes.get(family)
+        return [None] * len(points) if index is None else index.nearest(points)
 
     def clear(self) -> None:
         while self._entries:
@@ -164,8 +166,7 @@ class _Index:
         self.entries.popleft()
         self._first += 1
 
-    def nearest(self, point: tuple[float, ...]) -> Neighbour:
-        squares = distances(self._points[self._first : self._first + len(self.entries)], point)
-        index = int(squares.argmin())
-        trial, solutions = self.entries[index]
-        return Neighbour(trial, float(squares[index]), solutions)
+    def nearest(self, points: Array) -> list[Neighbour]:
+        squares = distances(points, self._points[self._first : self._first + len(self.entries)])
+        found = zip(squares.argmin(axis=1).tolist(), squares.min(axis=1).tolist(), strict=True)
+        return [Neighbour(*self.entries[index], distance) for index, distance in found]

@@ -5,7 +5,7 @@ import sys
 SCRIPT = """
 import numpy as np
 from numba.core import event
-from rayscreen import SVC, SVR, TWSVR
+from rayscreen import SVC, SVR, TWSVR, SearchCV
 from rayscreen.models.warmup import compile_solver
 
 compile_solver()
@@ -16,6 +16,8 @@ with event.install_recorder("numba:compile") as recorder:
         model.fit(X, y).predict(X)
     TWSVR().fit(X[:200], y[:200]).predict(X)
     SVC().fit(X, y > 0).predict(X)
+    for rows in (50, 200):
+        SearchCV(SVR(), {"C": [0.01, 0.0101, 0.0102]}, engine="local").fit(X[:rows], y[:rows])
 print(sorted({each.data["dispatcher"].__name__ for _, each in recorder.buffer}))
 """
 

@@ -5,7 +5,7 @@ import pytest
 
 from rayscreen.qp.optimality import make_feasible
 from rayscreen.qp.problem import Options
-from rayscreen.qp.screening import Constants, Point, constant_solutions, feature_norms, screen
+from rayscreen.qp.screening import Constants, Point, feature_norms, fix_constants, screen
 from rayscreen.qp.solve import solve
 from tests.qp.oracle import instance, points, primal
 
@@ -70,7 +70,9 @@ def test_constant_solutions_hold_over_the_whole_range(equality, tol):
     X, y = points(1)
     first = instance(X, y, C=0.02, equality=equality)
     solution = solve(first, Options(tol=tol))
-    box = constant_solutions(first, point(first, solution.a), 1.4, feature_norms(first))
+    box, gram = replace(first, lo=first.lo.copy(), hi=first.hi.copy()), first.gram
+    traits = feature_norms(first), gram.diagonal, gram.roundoff
+    fix_constants(box.terms, point(first, solution.a), 1.4, *traits)
     constants = Constants(first, box, 1.4)
     for scale in (1.0, 1.13, 1.4):
         problem = replace(first, lo=scale * first.lo, hi=scale * first.hi)

@@ -10,8 +10,8 @@ import numba
 import numpy as np
 import pytest
 
-from rayscreen.compiled.rows import add_rows
-from rayscreen.qp.smo import Origin, Subproblem, pair_steps
+from rayscreen.compiled.stored import add_rows
+from rayscreen.qp.optimality import measure
 
 
 def code_of(loop, *arguments):
@@ -22,19 +22,17 @@ def code_of(loop, *arguments):
     return fresh.inspect_llvm(fresh.signatures[0])
 
 
-def test_pair_steps_and_row_sums_use_vector_instructions():
+def test_the_check_and_row_sums_use_vector_instructions():
     Q, ones = np.eye(4, dtype=np.float32), np.ones(4)
-    block = Subproblem(Q, ones, 0 * ones, -ones, ones, 0.1, True)
-    steps = code_of(pair_steps, block, Origin(Q, np.arange(4), np.zeros(4, bool), 4), 0.1, 1)
-    assert re.search(r"fdiv [\w ]*<\d+ x float>", steps)
-    assert re.search(r"fmul [\w ]*<\d+ x float>", steps)
+    check = code_of(measure, 0 * ones, ones, -ones, ones, 0.1, True)
+    assert re.search(r"llvm\.smax\.v\d+i64", check)
     assert re.search(r"fmul [\w ]*<\d+ x double>", code_of(add_rows, Q, np.arange(4), ones, ones))
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="compiles for x86")
 def test_loops_use_the_whole_width_of_avx512(tmp_path):
     compile_only = (
-        "from rayscreen.compiled.rows import add_rows\n"
+        "from rayscreen.compiled.stored import add_rows\n"
         "add_rows.compile('(f4[:, ::1], i8[::1], f8[::1], f8[::1])')\n"
         "print(add_rows.inspect_asm(add_rows.signatures[0]))"
     )

@@ -11,10 +11,14 @@ def place(**params):
     return PROBLEM.resolver.resolve(params).place
 
 
+def look_up(store, place):
+    return store.nearest(place.family, np.array([place.point]))[0]
+
+
 def nearest(stored, **params):
     store = SolutionStore()
     store.add("payload", 1, {number: place(**each) for number, each in enumerate(stored)})
-    found = store.nearest(place(**params))
+    found = look_up(store, place(**params))
     return found and found.trial
 
 
@@ -45,18 +49,18 @@ def test_the_oldest_go_when_the_store_is_full(cap):
         store.add(store.hold(number), 100, {number: place(C=C)})
     store.hold(None)
     assert (store.nbytes, len(store), evicted) == (4000, 40, list(range(160)))
-    found = [store.nearest(place(C=C)).solutions.payload for C in values]
+    found = [look_up(store, place(C=C)).solutions.payload for C in values]
     assert found[160:] == list(range(160, 200))
     assert min(found) >= 160
     store.clear()
-    assert (store.nbytes, store.nearest(place())) == (0, None)
+    assert (store.nbytes, look_up(store, place())) == (0, None)
 
 
 def test_evicted_solutions_last_while_planned_work_needs_them():
     store, evicted = SolutionStore(max_trials=1), []
     store.on_evict = evicted.append
     store.add(store.hold("needed"), 1, {0: place()})
-    planned = store.nearest(place())
+    planned = look_up(store, place())
     for number in (1, 2):
         store.add(store.hold("newer"), 1, {number: place()})
     assert "needed" not in evicted
