@@ -30,6 +30,7 @@ T = TypeVar("T")
 ACCEPTED: dict[str, Any] = {"accept_sparse": "csr", "dtype": np.float64, "order": "C"}
 # Squares and sums of such values stay finite in float64.
 _LARGEST = 1e100
+_MOST_DISTINCT = 0.97  # of the rows, for merging the equal ones to pay
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +70,13 @@ class TrainingSet:
         if is_sparse(self.X) or len(self.y) <= TINY:
             return None
         rows = np.column_stack([self.X, self.y])
+        most = _MOST_DISTINCT * len(rows)
+        # Equal rows have equal sums, which sort far faster than the rows do.
+        if np.count_nonzero(np.diff(np.sort(rows.sum(axis=1)))) >= most:
+            return None
         keys = rows.view(f"V{rows.strides[0]}").ravel()
         _, first, place = np.unique(keys, return_index=True, return_inverse=True)
-        if len(first) > 0.97 * len(rows):
+        if len(first) > most:
             return None
         weights = np.bincount(place, self.weights)
         merged = replace(self, X=self.X[first], y=self.y[first], rows=self.rows[first])

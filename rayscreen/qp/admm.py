@@ -212,10 +212,8 @@ def _enrol(core: Core, i: int, residual: float, size: float, late: bool) -> None
         penalty = core.noise / (tuned.CONTRAST * span if late else span)
     else:
         margin = -violation_of(a, residual, lo, hi, core.epsilon)
-        margin = margin if 0 < margin < BLOCKED else 0.0
-        penalty = (
-            tuned.BOUND_NOISE * core.noise + (tuned.CONTRAST * margin if late else 0.0)
-        ) / size
+        margin = margin if late and 0 < margin < BLOCKED else 0.0
+        penalty = (tuned.BOUND_NOISE * core.noise + tuned.CONTRAST * margin) / size
     core.penalty[i] = penalty + core.floor[i]
     core.v[i] = a + clip(residual, -core.reach, core.reach) / core.penalty[i]
 
