@@ -120,13 +120,15 @@ class Backlog:
         share = self._fits * self._fit_seconds / (_BATCHES_TO_COME * workers)
         seconds = min(max(share, _WORK_PER_OVERHEAD * overhead, _SHORTEST_BATCH), _LONGEST_BATCH)
         lanes = self._choose(worker, workers, seconds if overhead else 0.0)
+        if not self._ready:  # no other lane waits for a turn
+            seconds = _LONGEST_BATCH
         number, limit = next(self._numbers), self._time_limit
         self._running[number] = lanes
         sweeps: list[Sweep] = []
         allowed: dict[int, float] = {}
         held: list[Held | None] = []
         for lane in lanes:
-            leg, lane.sent = lane.leg, _positions(lane)
+            leg = lane.leg
             tasks = [leg.tasks[position] for position in lane.sent]
             sweeps.append(Sweep(lane.fold, tasks))
             trials = (leg.trials[position] for position in lane.sent)
@@ -197,7 +199,8 @@ class Backlog:
             lanes.append(lane)
             self._ready.remove(lane)
             self._fits -= lane.fits
-            seconds -= lane.fits * self._fit_seconds
+            lane.sent = _positions(lane)
+            seconds -= len(lane.sent) * self._fit_seconds
             if seconds <= 0:
                 break
         return lanes
