@@ -179,7 +179,7 @@ def leaf(function: Callable[..., Any]) -> Any:
     return numba.njit(function, **flags, **_FLAGS)
 
 
-_SAME_SIZE = {types.float32: types.int32, types.float64: types.int64}
+_SAME_SIZE: dict[Any, Any] = {types.float32: types.int32, types.float64: types.int64}
 _SAME_SIZE |= {whole: real for real, whole in _SAME_SIZE.items()}
 
 

@@ -31,6 +31,7 @@ from rayscreen.models.training import (
     Workspace,
     is_ready,
     training_set,
+    usable_start,
 )
 from rayscreen.qp.gram import DEFAULT_BUDGET
 from rayscreen.qp.problem import Options, Problem, Solution
@@ -176,9 +177,7 @@ class ScreenedEstimator(BaseEstimator, ABC):
         self, problem: Problem, context: TrainContext, index: int = 0, spread: float = 1.0
     ) -> Solution:
         """Solve the model's `index`-th problem, from the neighbour's if there is one."""
-        start = context.starts[index] if index < len(context.starts) else None
-        if start is not None and start.a.shape != problem.p.shape:
-            start = None
+        start = usable_start(context.starts, index, problem.p)
         options, constants = self._options(context, spread), context.workspace.constants
         known = constants[index].applied_to(problem) if index in constants else None
         solution = solve(problem, options, start, known)

@@ -1,6 +1,6 @@
 """Support vector regression."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import Any, Self
 
@@ -11,9 +11,16 @@ from rayscreen.compiled.tiles import DOUBLE, Precision
 from rayscreen.deploy.kernel import Array, Kernel
 from rayscreen.models.base import ScreenedEstimator
 from rayscreen.models.design import Design, expansion, precision_for, worth_storing
-from rayscreen.models.training import Fit, LazyMachine, Step, TrainContext, TrainingSet
+from rayscreen.models.training import (
+    Fit,
+    LazyMachine,
+    Step,
+    TrainContext,
+    TrainingSet,
+    usable_start,
+)
 from rayscreen.qp.problem import Problem, Solution, Terms
-from rayscreen.qp.series import Instance, Series, suits_series
+from rayscreen.qp.series import LEAST_GAMMA, Instance, Series, suits_series
 from rayscreen.qp.solve import is_compiled_whole
 
 _common_parameters = attrgetter(
@@ -83,31 +90,17 @@ class SVR(RegressorMixin, ScreenedEstimator):
         data, options = self._merged(data)[0], self._options(context, data.spread)
         if not (is_compiled_whole(options) and suits_series(self._kernel(data), data.sample)):
             return []
-        common, kernels, instances = _common_parameters(self), [], []
-        for model, source, path_end, deadline, seconds in steps:
-            if type(model) is not SVR or _common_parameters(model) != common:
-                break
-            kernel = model._kernel(data)
-            if not kernel.gamma or model._precision(kernel, data) is DOUBLE:
-                break
-            if not isinstance(source, int):
-                source = source[0] if source and source[0].a.shape == data.y.shape else None
-            growth = (path_end or model.C) / model.C
-            kernels.append(kernel)
-            instances.append(
-                Instance(kernel, model.C, model.epsilon, source, growth, deadline, seconds)
-            )
-        if not instances:
+        if not (instances := list(self._instances(data, steps))):
             return []
         unit = Terms(data.y, -data.weights, data.weights, 0.0, bool(self.fit_intercept))
         series = context.workspace.get(
             ("series", data, self.kernel, unit.equality),
             lambda: Series(self.kernel, data.sample, unit, context.workspace.buffers),
         )
-        solved = zip(kernels, series.solve(instances, options, pause), strict=False)
+        solved = zip(instances, series.solve(instances, options, pause), strict=False)
         return [
-            (_fit(kernel, data, solution, held_out), seconds)
-            for kernel, (solution, held_out, seconds) in solved
+            (_fit(instance.kernel, data, solution, held_out), seconds)
+            for instance, (solution, held_out, seconds) in solved
         ]
 
     def adopt(self, data: TrainingSet, fit: Fit) -> Self:
@@ -121,6 +114,19 @@ class SVR(RegressorMixin, ScreenedEstimator):
         self.shape_fit_ = (data.n_given, data.n_features)
         self.fit_status_ = int(not fit.converged)
         return super().adopt(data, fit)
+
+    def _instances(self, data: TrainingSet, steps: Iterable[Step]) -> Iterator[Instance]:
+        """For as long as the steps differ from this model only in γ, C and ε, and suit float32."""
+        common = _common_parameters(self)
+        for model, source, path_end, deadline, seconds in steps:
+            if type(model) is not SVR or _common_parameters(model) != common:
+                return
+            kernel = model._kernel(data)
+            if kernel.gamma < LEAST_GAMMA or model._precision(kernel, data) is DOUBLE:
+                return
+            start = source if isinstance(source, int) else usable_start(source, 0, data.y)
+            growth = (path_end or model.C) / model.C
+            yield Instance(kernel, model.C, model.epsilon, start, growth, deadline, seconds)
 
     def _precision(self, kernel: Kernel, data: TrainingSet) -> Precision:
         bound, tol = self.C * data.weight_norm, self._tolerance(data.spread)

@@ -228,6 +228,11 @@ class TrainContext:
     path_end: float | None = None
 
 
+def usable_start(starts: tuple[Start, ...], index: int, p: Array) -> Start | None:
+    """The neighbour's solution of a model's `index`-th problem, if it has the size of `p`."""
+    return starts[index] if index < len(starts) and starts[index].a.shape == p.shape else None
+
+
 class Step(NamedTuple):
     """One of the fits that a search has ahead of it on a fold."""
 

@@ -80,6 +80,11 @@ def _rank(value: float) -> int:
 
 
 @leaf
+def _ranked(rank: int) -> float:
+    return reinterpret(_flipped(rank))
+
+
+@leaf
 def _flipped(bits: int) -> int:
     return bits ^ (bits >> 63 & 0x7FFF_FFFF_FFFF_FFFF)
 
@@ -96,7 +101,7 @@ def measure(
         inside = is_free(a[i], lo[i], hi[i], epsilon)
         total += rise if inside else 0.0
         free += inside
-    highest, lowest = reinterpret(_flipped(top)), reinterpret(_flipped(bottom))
+    highest, lowest = _ranked(top), _ranked(bottom)
     if not equality:
         b, violation = 0.0, 2 * (highest if highest > -lowest else -lowest)
     else:
@@ -207,14 +212,17 @@ def make_feasible(a: Array, lo: Array, hi: Array, equality: bool, total: float) 
 @part
 def mark_largest(keys: Array, count: int, chosen: Array) -> None:
     """Choose the largest key and about `count` − 1 more of the largest, none of them blocked."""
-    low, high, best = BLOCKED, -BLOCKED, 0
+    bottom, top = _rank(BLOCKED), _rank(-BLOCKED)
     for i in range(len(keys)):
-        if keys[i] > high:
-            high, best = keys[i], i
-        low = keys[i] if -BLOCKED < keys[i] < low else low
+        top = max(top, _rank(keys[i] if keys[i] > -BLOCKED else -BLOCKED))
+        bottom = min(bottom, _rank(keys[i] if keys[i] > -BLOCKED else BLOCKED))
+    low, high = _ranked(bottom), _ranked(top)
     if high == -BLOCKED:
         return
-    chosen[best] = True
+    for i in range(len(keys)):
+        if keys[i] == high:
+            chosen[i] = True
+            break
     certain, low, enough = 0, low - 1e-9 * abs(low), count - int(tuned.SET_SHORTFALL * count)
     for _ in range(40):
         middle, above = (low + high) / 2, 0

@@ -6,7 +6,7 @@ GIL meanwhile. The distances are computed once, so a new γ costs only the expon
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from rayscreen.qp.problem import PROGRESS, Array, Entries, Options, Solution, St
 from rayscreen.qp.screening import Point, carry_over, fix_constants, has_constants, held_norms
 from rayscreen.qp.solve import Settings, Vectors, run
 from rayscreen.system import clock
+
+# Within these, a distance that overflows float32 is too far to count at any γ.
+LEAST_GAMMA, _LEAST_SPREAD, _MOST_SPREAD = 1e-15, 1e-15, 1e15
 
 
 class Instance(NamedTuple):
@@ -59,6 +62,7 @@ _STATE = np.dtype(
     ],
     align=True,
 )
+_State = Any  # one such record
 
 
 class _Common(NamedTuple):
@@ -70,8 +74,13 @@ class _Common(NamedTuple):
 
 
 def suits_series(kernel: Kernel, sample: Sample) -> bool:
+    """Whether a series can serve this sample, with kernels of this name from `LEAST_GAMMA` on."""
     is_small = sample.size > tuned.TINY and sample.nbytes(SINGLE) <= tuned.SMALL_MATRIX_BYTES
-    return is_small and is_compiled(kernel, sample.points) and 1e-20 < sample.spread < 1e20
+    return (
+        is_small
+        and is_compiled(kernel, sample.points)
+        and _LEAST_SPREAD < sample.spread < _MOST_SPREAD
+    )
 
 
 class Series:
@@ -145,7 +154,7 @@ class Series:
 def _solve_in_turn(
     host: int,
     common: _Common,
-    state: Array,
+    state: _State,
     rows: Array,
     settings: Settings,
     reports: Array,
@@ -174,7 +183,7 @@ def _solve_in_turn(
         on_path = row.epsilon == state.epsilon and state.first_c <= row.C <= state.last_c
         if on_path and state.has_constants:
             carry_over(common.constants[0], common.constants[1], vectors.lo, vectors.hi)
-        entries = Entries(*held[:3], row.roundoff, *held[4:])
+        entries = Entries(held.matrix, held.diagonal, held.typical, row.roundoff, *held[4:])
         growth = row.C / row.source_c if row.source_c else 0.0
         run(host, terms, entries, vectors, growth, settings, progress)
         for j in range(outputs.shape[1]):
@@ -190,7 +199,7 @@ def _solve_in_turn(
 
 
 @leaf
-def _change_kernel(common: _Common, state: Array, factor: float) -> None:
+def _change_kernel(common: _Common, state: _State, factor: float) -> None:
     entries = common.entries
     fill_entries(common.distances, factor, common.smooth, entries.matrix)
     state.stretch, state.last_c, entries.summed[0] = factor, 0.0, 0.0

@@ -1,9 +1,7 @@
 """Testing a winner on rows that no search has seen: its scores and baselines."""
 
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +24,7 @@ from rayscreen.runs.splits import Rows, Split, Stage
 from rayscreen.search.evaluation import refit
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import SAMPLE, Params
-from rayscreen.system.threads import available_cores, worker_pool
+from rayscreen.system.threads import available_cores, side_by_side
 
 RIDGE_PENALTIES = np.logspace(-3, 5, 17)
 MOST_ROWS_SIDE_BY_SIDE = 50_000  # beyond it, each fit may take its whole budget of memory
@@ -66,15 +64,14 @@ def fit(job: Job, choice: Choice, rows: Rows) -> list[tuple[Any, float]]:
 
 def _refit_all(objective: Objective, members: list[Params]) -> list[Any]:
     """Side by side, as one fit keeps a second core only partly busy."""
-    cores, cancel = available_cores(), threading.Event()
     if len(members) == 1 or objective.data.n_rows > MOST_ROWS_SIDE_BY_SIDE:
         return [refit(objective, params) for params in members]
-    fit_one = partial(refit, objective, workers=max(cores // len(members), 1), cancel=cancel)
-    with worker_pool(min(cores, len(members))) as pool:
-        try:
-            return list(pool.map(fit_one, members))
-        finally:
-            cancel.set()
+    threads = max(available_cores() // len(members), 1)
+    return side_by_side(
+        lambda params, cancel: refit(objective, params, threads, cancel=cancel),
+        members,
+        min(available_cores(), len(members)),
+    )
 
 
 def assess(job: Job, winners: list[Trained]) -> Assessment:

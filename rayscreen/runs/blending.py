@@ -10,7 +10,7 @@ from rayscreen.runs.job import Job
 from rayscreen.runs.metrics import Predictions
 from rayscreen.runs.preparation import best_of_each_kind
 from rayscreen.runs.splits import Stage
-from rayscreen.search.batch import out_of_fold
+from rayscreen.search.out_of_fold import out_of_fold
 from rayscreen.search.records import SearchOutcome, TrialResult
 
 MOST_KINDS = 7  # that are tried: each costs a fit on every fold

@@ -246,13 +246,14 @@ def describe_kind(params: Params) -> str:
 def best_of_each_kind(results: Iterable[TrialResult]) -> list[TrialResult]:
     """The best first. A trial on a sample counts only if it is the best of all."""
     ranked = sorted((each for each in results if each.status == "ok"), key=lambda t: -t.score)
-    best: dict[tuple[object, str], TrialResult] = {}
+    best: dict[tuple[object, ...], TrialResult] = {}
     for trial in ranked:
         alike = needs_scaling(trial.params.get("kernel")) == needs_scaling(
             ranked[0].params.get("kernel")
         )  # members of a blend share one encoding
         if alike and (SAMPLE not in trial.params or trial is ranked[0]):
-            best.setdefault((trial.params.get("model"), describe_kind(trial.params)), trial)
+            family = trial.params.get("model"), trial.params.get("kernel")
+            best.setdefault((*family, *_departures(trial.params).items()), trial)
     return list(best.values())
 
 

@@ -5,7 +5,7 @@ import shlex
 import signal
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +56,7 @@ class _Run:
     info: RunInfo
     folder: Path
     settings: SearchSettings
+    learnt: set[int] = field(default_factory=set)  # the ids of stages whose scales are known
 
     @cached_property
     def report(self) -> LiveReport:
@@ -250,6 +251,9 @@ def _search(
 def _learn_ahead(run: _Run, stage: Stage) -> None:
     """Only if every kind is sure to run. Beyond a few folds, a cluster's workers are quicker."""
     job = run.job
+    if id(stage) in run.learnt:
+        return
+    run.learnt.add(id(stage))
     runs_all = run.settings.time_budget is None and (job.trials or math.inf) >= len(
         job.space.branches
     )

@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -29,9 +29,7 @@ from rayscreen.search.evaluation import (
     score_fit,
 )
 from rayscreen.search.objective import Objective
-from rayscreen.search.records import Params
 from rayscreen.system import clock
-from rayscreen.system.threads import available_cores, worker_pool
 
 Solutions = dict[tuple[int, int], tuple[Start, ...]]  # by trial number and fold
 
@@ -188,9 +186,10 @@ class _BatchRun:
         return Solved(result, bool(starts), sum(start.nbytes for start in found))
 
     def _starts(self, source: int | None) -> tuple[Start, ...]:
-        for solutions in () if source is None else self._known:
-            if (starts := solutions.get((source, self._sweep.fold))) is not None:
-                return starts
+        if source is not None:
+            for solutions in self._known:
+                if (starts := solutions.get((source, self._sweep.fold))) is not None:
+                    return starts
         return ()
 
     def _evaluate(self, position: int, starts: tuple[Start, ...], began: float) -> FoldResult:
@@ -264,30 +263,3 @@ def _split_loss(row_losses: Array, loss: float, count: int) -> list[float]:
     parts = np.add.reduceat(row_losses, np.arange(count) * len(row_losses) // count)
     total = parts.sum()
     return (parts * (loss / total) if total > 0 else parts).tolist()
-
-
-def out_of_fold(objective: Objective, chosen: list[Params]) -> list[list[tuple[Any, Array]]]:
-    """For each candidate and fold, its classes and its margins or predictions for the test rows."""
-    candidates = [objective.resolver.resolve(params) for params in chosen]
-    folds, cores = range(len(objective.data.folds)), available_cores()
-    workers = min(cores, len(candidates) * len(folds))
-    runner, cancel = TrialRunner(objective, budget=workspace_bytes(workers)), threading.Event()
-
-    def predict(candidate: Candidate, index: int) -> tuple[Any, Array]:
-        context = TrainContext(
-            threads=cores // workers, workspace=runner.workspace(), cancel=cancel
-        )
-        with config_context(**objective.config):
-            fold = Fold(objective, candidate, index)
-            fit = candidate.model.train(fold.data, context)
-            assert fit.held_out is not None
-            if fold.classifier:
-                return fit.machine.classes, fit.machine.margins(fit.held_out)
-            return None, fold.preprocessing.restore(held_out(fit))[:, None]
-
-    with worker_pool(workers) as pool:
-        try:
-            jobs = [[pool.submit(predict, each, index) for index in folds] for each in candidates]
-            return [[job.result() for job in own] for own in jobs]
-        finally:
-            cancel.set()

@@ -8,16 +8,19 @@ worker, whose cores are reserved (`blas_threads`).
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from itertools import pairwise
-from typing import Any
+from itertools import pairwise, repeat
+from typing import Any, TypeVar
 
 import joblib
 import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that the controller finds it)
 from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _NANOSECONDS_FOR_A_THREAD = 400_000
 # Beyond these sizes, a fit keeps BLAS's own threads busy.
@@ -124,6 +127,18 @@ def worker_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
     """Threads for as many fits at once, each with one thread of BLAS."""
     with blas_threads(1), thread_pool(workers) as pool:
         yield pool
+
+
+def side_by_side(
+    work: Callable[[T, threading.Event], R], items: Sequence[T], workers: int
+) -> list[R]:
+    """`work(item, cancel)` for each. After a fault or Ctrl-C, `cancel` tells the others to end."""
+    cancel = threading.Event()
+    with worker_pool(workers) as pool:
+        try:
+            return list(pool.map(work, items, repeat(cancel)))
+        finally:
+            cancel.set()
 
 
 def threads_for(count: int, cost: float, threads: int) -> int:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -70,23 +71,29 @@ def ray_against_local(folder: Path) -> list[Row]:
 
 
 def one_against_two_workers(folder: Path) -> Iterator[Row]:
-    """The same searches on Ray with one worker, with two, and raced on two."""
+    """The same searches with one worker, with two, and raced on two, on Ray and on threads."""
     with ray_session(announce=say):
-        for workload in abalone_workloads(folder):
-            one, two = (measure(workload, "ray", workers) for workers in (1, 2))
-            raced = measure(workload, "ray", 2, race=True)
+        for workload, engine in product(abalone_workloads(folder), ("ray", "local")):
+            one, two, raced = (
+                _median([measure(workload, engine, workers, race=race) for _ in range(3)])
+                for workers, race in ((1, False), (2, False), (2, True))
+            )
             agreement(workload.name, one.scores, two.scores)
             winner = two.scores[int(np.nanargmax(raced.scores))]
             yield {
                 "workload": workload.name,
+                "engine": engine,
                 "one worker, s": one.search,
                 "two workers, s": two.search,
                 "speed-up": one.search / two.search,
                 "raced on two, s": raced.search,
                 "gain of racing": two.search / raced.search,
                 "raced winner's loss, %": 100 * (winner / max(two.scores) - 1),
-                "start-up of two workers, s": two.start_up,
             }
+
+
+def _median(timings: list[Timing]) -> Timing:
+    return sorted(timings, key=lambda timing: timing.search)[len(timings) // 2]
 
 
 def service(folder: Path) -> Iterator[Row]:
