@@ -112,7 +112,7 @@ class ScreenedEstimator(BaseEstimator, ABC):
     def train_series(
         self, data: TrainingSet, context: TrainContext, steps: Iterable[Step], pause: float
     ) -> list[tuple[Fit, float]]:
-        """The fits, with their seconds, of as many leading steps as one compiled call can take.
+        """As many leading steps' fits as one compiled call can take, with their shares of its time.
 
         The first step is this estimator's. No new kernel is begun after the time `pause`.
         """
@@ -182,8 +182,12 @@ class ScreenedEstimator(BaseEstimator, ABC):
         known = constants[index].applied_to(problem) if index in constants else None
         solution = solve(problem, options, start, known)
         if options.prove and known is None and context.path_end and context.path_end > self.C:
-            constants[index] = Constants.prove(problem, solution, context.path_end / self.C)
+            constants[index] = Constants.prove(problem, solution, self._growth(context.path_end))
         return polished(problem, options, solution) if len(problem.p) <= TINY else solution
+
+    def _growth(self, path_end: float | None) -> float:
+        """Of C, to the end of its path."""
+        return float(path_end or self.C) / float(self.C)
 
     def _outputs(self, X: Points) -> Array:
         """The expansion's outputs for rows that a user passed."""

@@ -87,7 +87,8 @@ class SVR(RegressorMixin, ScreenedEstimator):
     def train_series(
         self, data: TrainingSet, context: TrainContext, steps: Iterable[Step], pause: float
     ) -> list[tuple[Fit, float]]:
-        data, options = self._merged(data)[0], self._options(context, data.spread)
+        data = self._merged(data)[0]
+        options = self._options(context, data.spread)
         if not (is_compiled_whole(options) and suits_series(self._kernel(data), data.sample)):
             return []
         if not (instances := list(self._instances(data, steps))):
@@ -99,8 +100,8 @@ class SVR(RegressorMixin, ScreenedEstimator):
         )
         solved = zip(instances, series.solve(instances, options, pause), strict=False)
         return [
-            (_fit(instance.kernel, data, solution, held_out), seconds)
-            for instance, (solution, held_out, seconds) in solved
+            (_fit(instance.kernel, data, solution, held_out), share)
+            for instance, (solution, held_out, share) in solved
         ]
 
     def adopt(self, data: TrainingSet, fit: Fit) -> Self:
@@ -125,11 +126,11 @@ class SVR(RegressorMixin, ScreenedEstimator):
             if kernel.gamma < LEAST_GAMMA or model._precision(kernel, data) is DOUBLE:
                 return
             start = source if isinstance(source, int) else usable_start(source, 0, data.y)
-            growth = (path_end or model.C) / model.C
-            yield Instance(kernel, model.C, model.epsilon, start, growth, deadline, seconds)
+            C, growth = float(model.C), model._growth(path_end)
+            yield Instance(kernel, C, model.epsilon, start, growth, deadline, seconds)
 
     def _precision(self, kernel: Kernel, data: TrainingSet) -> Precision:
-        bound, tol = self.C * data.weight_norm, self._tolerance(data.spread)
+        bound, tol = float(self.C) * data.weight_norm, self._tolerance(data.spread)
         return precision_for(kernel, data.sample, bound, tol)
 
     def _merged(self, data: TrainingSet) -> tuple[TrainingSet, Any]:

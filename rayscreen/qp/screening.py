@@ -13,6 +13,8 @@ from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.optimality import clip, dot, loss_gap
 from rayscreen.qp.problem import Array, Entries, Gram, Problem, Solution, Terms
 
+PATH_SLACK = 1 + 1e-12  # for the rounding of a path's last C
+
 _CENTRED_NORMS: WeakKeyDictionary[Gram, Array] = WeakKeyDictionary()
 
 
@@ -247,7 +249,7 @@ class Constants:
         """`problem` with the constant samples fixed, or None if it lies off this path."""
         first = self.problem
         scale = problem.width / first.width
-        if problem.gram is not first.gram or not 1 <= scale <= self.growth * (1 + 1e-12):
+        if problem.gram is not first.gram or not 1 <= scale <= self.growth * PATH_SLACK:
             return None
         if (problem.epsilon, problem.equality) != (first.epsilon, first.equality):
             return None

@@ -19,7 +19,14 @@ from rayscreen.qp import thresholds as tuned
 from rayscreen.qp.gram import Buffers, Sample, StoredGram, take_rows
 from rayscreen.qp.optimality import assign
 from rayscreen.qp.problem import PROGRESS, Array, Entries, Options, Solution, Start, Terms
-from rayscreen.qp.screening import Point, carry_over, fix_constants, has_constants, held_norms
+from rayscreen.qp.screening import (
+    PATH_SLACK,
+    Point,
+    carry_over,
+    fix_constants,
+    has_constants,
+    held_norms,
+)
 from rayscreen.qp.solve import Settings, Vectors, run
 from rayscreen.system import clock
 
@@ -105,7 +112,7 @@ class Series:
     def solve(
         self, instances: Sequence[Instance], options: Options, pause: float
     ) -> Iterator[tuple[Solution, Array, float]]:
-        """Each one's solution, its function on the held-out rows, and the seconds that it took.
+        """Each one's solution, its function on the held-out rows, and its share of the time.
 
         They end early at one that times out, or before a new kernel after the time `pause`.
         """
@@ -126,12 +133,12 @@ class Series:
         work = self._common, state, rows, Settings.of(options), reports, found, outputs
         done = hosted(_solve_in_turn, allows, *work)
         spent = np.maximum(rows["ticks"][:done], 1)
-        seconds = (spent * ((clock.now() - began) / spent.sum())).tolist()
-        # A copy, as a stored solution would keep all of `found` alive.
+        shares = (spent / spent.sum()).tolist()
+        # A copy, or the stored solutions would keep the unused rows of `found` alive.
         solved = zip(found[:done].copy(), reports[:done].tolist(), instances, strict=False)
         for k, (own, report, instance) in enumerate(solved):
             width = instance.C * self._width
-            yield Solution(own[0], report[0], own[1], width, *report[1:7]), outputs[k], seconds[k]
+            yield Solution(own[0], report[0], own[1], width, *report[1:7]), outputs[k], shares[k]
 
     def _rows(self, instances: Sequence[Instance], found: Array) -> Array:
         """Starts from elsewhere go to the end of `found`."""
@@ -143,8 +150,10 @@ class Series:
                 found[spare] = source.a, source.a if source.residual is None else source.residual
                 start = spare, source.width / self._width, source.residual is not None
                 spare += 1
-            else:
-                start = (0, 0, False) if source is None else (source, instances[source].C, True)
+            elif source is None:
+                start = 0, 0.0, False
+            else:  # rounded as a start's C is, so that a cut between the two changes no digit
+                start = source, instances[source].C * self._width / self._width, True
             rows.append((*traits, C, epsilon, growth, *start, 0))
             last = kernel
         return np.array(rows, _ROW)
@@ -190,7 +199,7 @@ def _solve_in_turn(
             outputs[k, j] = held.product[n + j] + progress.b
         if settings.prove and row.growth > 1 and not on_path:
             state.epsilon, state.first_c = row.epsilon, row.C
-            state.last_c = row.C * row.growth * (1 + 1e-12)
+            state.last_c = row.C * row.growth * PATH_SLACK
             state.has_constants = _begin_path(common, terms, entries, vectors, row.growth)
         row.ticks = ticks() - began
         if progress.timed_out:

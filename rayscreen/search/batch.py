@@ -31,6 +31,8 @@ from rayscreen.search.evaluation import (
 from rayscreen.search.objective import Objective
 from rayscreen.system import clock
 
+_SCORING_SECONDS = 0.05
+
 Solutions = dict[tuple[int, int], tuple[Start, ...]]  # by trial number and fold
 
 
@@ -138,6 +140,7 @@ class _BatchRun:
         self._pause, self._end = began + batch.seconds, began + batch.seconds_left
         self._is_first = True
         self._ahead: deque[tuple[Fit, float]] = deque()  # the next tasks' fits, and their seconds
+        self._trained = began  # when those were solved
 
     def solve(self, sweep: Sweep) -> list[Solved]:
         """As many of its tasks as there is time for."""
@@ -150,17 +153,19 @@ class _BatchRun:
                 self._deadlines[-1] if task.attached else min(overdue, self._end)
             )
         for position, task in enumerate(sweep.tasks):
-            if not self._ahead:
-                if task.new_kernel or not done:
-                    if not self._is_first and clock.now() >= self._pause:
-                        break
-                    self._fold, self._workspace = None, self._runner.workspace()
-                self._is_first = False
-                if self._must_stop(position):
+            begins = task.new_kernel or not done
+            # Fits that are already solved are given up only if scoring them proves slow.
+            if not (self._ahead and clock.now() < self._trained + _SCORING_SECONDS):
+                is_late = begins and not self._is_first and clock.now() >= self._pause
+                if is_late or self._must_stop(position):
                     break
+            if begins and not self._ahead:
+                self._fold, self._workspace = None, self._runner.workspace()
+            self._is_first = False
             if (solved := self._attempt(position)) is None:
                 break
             done.append(solved)
+        self._ahead.clear()
         return done
 
     def _must_stop(self, position: int) -> bool:
@@ -225,9 +230,10 @@ class _BatchRun:
             path_end=task.path_end,
             cancel=self._cancel,
         )
-        return model.train_series(fold.data, context, self._steps(position), self._pause) or [
-            (model.train(fold.data, context), clock.now() - began)
-        ]
+        fits = model.train_series(fold.data, context, self._steps(position), self._pause)
+        fits = fits or [(model.train(fold.data, context), 1.0)]
+        self._trained = clock.now()
+        return [(fit, share * (self._trained - began)) for fit, share in fits]
 
     def _steps(self, first: int) -> Iterator[Step]:
         """The tasks from `first` on, for as long as they need nothing but this prepared fold."""

@@ -26,7 +26,8 @@ def chained(models, path_end=None):
 
 def trained(steps, data, pause=math.inf, **context):
     solved = steps[0].model.train_series(data, TrainContext(**context), steps, pause)
-    assert all(seconds > 0 for _, seconds in solved)
+    assert min(share for _, share in solved) > 0
+    assert sum(share for _, share in solved) == pytest.approx(1)
     return [fit for fit, _ in solved]
 
 
@@ -61,6 +62,27 @@ def test_every_fit_is_libsvms_from_any_source(seed):
         assert fit.converged
         assert fit.held_out[:, 0] == pytest.approx(libsvm(step.model, data), abs=5e-3)
         assert fit.machine.predict(data.held_out) == pytest.approx(fit.held_out[:, 0], abs=1e-4)
+
+
+def test_a_cut_between_two_kernels_changes_no_digit():
+    random, data = np.random.default_rng(0), fold(weights=np.linspace(0.3, 1.1, 200))
+    models = [SVR(C=C, gamma=gamma) for C, gamma in random.uniform(0.1, 2, (30, 2))]
+    starts = ()
+    for model, whole in zip(models, trained(chained(models), data), strict=True):
+        (alone,) = trained([Step(model, starts, None, math.inf, math.inf)], data)
+        assert np.array_equal(alone.held_out, whole.held_out)
+        starts = alone.starts
+
+
+@pytest.mark.parametrize("rows", [60, 200])
+def test_c_may_be_any_type_of_number(rows):
+    X, y = table(0, rows, 3)
+    odd = [np.float16(0.5), 1, np.float32(2), np.int8(3), np.float16(4)]
+    ours, plain = (
+        SearchCV(SVR(), {"C": values}, cv=2, n_jobs=1).fit(X, y).cv_results_["mean_test_score"]
+        for values in (odd, list(map(float, odd)))
+    )
+    assert ours == pytest.approx(plain, abs=1e-3)
 
 
 def test_without_an_intercept_it_is_the_lone_fit():

@@ -5,6 +5,7 @@ import itertools
 import pickle
 import random
 from dataclasses import replace
+from threading import Event
 
 import pytest
 from scipy.stats import loguniform
@@ -15,6 +16,7 @@ from rayscreen.search.coordinator import Coordinator
 from rayscreen.search.evaluation import FoldResult
 from rayscreen.search.records import SearchSettings
 from rayscreen.search.samplers import SAMPLERS, make_sampler
+from rayscreen.system import clock
 from tests.search.problems import GRID, objective, search, space, story
 
 OVERHEAD = 1e-4
@@ -144,6 +146,27 @@ def test_a_batch_that_is_out_of_time_ends_with_its_kernel():
     batch, sources = driver.next_batch(OVERHEAD)
     report, _ = TrialRunner(driver.objective).run(replace(batch, seconds=0), sources)
     assert [len(sweep) for sweep in report.sweeps] == [8, 0, 0]
+
+
+@pytest.mark.parametrize("cause", ["cancel", "seconds", "seconds_left"])
+def test_a_slow_scorer_does_not_hold_a_batch_to_all_that_it_has_solved(cause, monkeypatch):
+    now, cancel = [0.0], Event()
+
+    def slow(estimator, X, y):
+        now[0] += 10
+        if cause == "cancel":
+            cancel.set()
+        return 1.0
+
+    monkeypatch.setattr(clock, "now", lambda: now[0])
+    driver = coordinator(RANGES, "random", 20, problem=objective(150, slow))
+    runner = TrialRunner(driver.objective)
+    while len((work := driver.next_batch())[0].sweeps[0].tasks) == 1:
+        driver.record(*runner.run(*work))
+    cancel.clear()
+    limits = {"seconds": 1e9, "seconds_left": 1e9} | ({} if cause == "cancel" else {cause: 5})
+    report, _ = runner.run(replace(work[0], **limits), work[1], cancel)
+    assert [len(sweep) for sweep in report.sweeps] == [1]
 
 
 def test_a_worker_gets_the_folds_that_it_has_prepared():
