@@ -30,6 +30,7 @@ BENCHMARKS = {
         searches.quick,
         searches.headline,
         searches.untuned,
+        searches.untuned_larger,
         searches.small,
         searches.racing_losses,
         fits.cold_fits,

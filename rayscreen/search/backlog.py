@@ -23,6 +23,7 @@ _WORK_PER_OVERHEAD = 6
 _BATCHES_TO_COME = 3  # for each worker: batches shrink towards the end, so that all end together
 _LOOK_AHEAD = 64
 _MOST_LOSSES = 4
+_SHORTEST_SERIES = 3  # fewer fits do not repay setting one up
 
 Whereabouts = dict[tuple[int, int], Held]  # of solutions, by trial number and fold
 
@@ -130,7 +131,7 @@ class Backlog:
         for lane in lanes:
             leg = lane.leg
             tasks = [leg.tasks[position] for position in lane.sent]
-            sweeps.append(Sweep(lane.fold, tasks))
+            sweeps.append(Sweep(lane.fold, tasks, len(leg.tasks) >= _SHORTEST_SERIES))
             trials = (leg.trials[position] for position in lane.sent)
             allowed |= {trial.candidate.number: limit - trial.spent for trial in trials}
             keys = ((each.source, lane.fold) for each in tasks if each.source is not None)

@@ -8,6 +8,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,7 +32,8 @@ from rayscreen.search.evaluation import (
 from rayscreen.search.objective import Objective
 from rayscreen.system import clock
 
-_SCORING_SECONDS = 0.05
+_SCORING_SECONDS = 0.05  # of fits that are solved ahead, before the limits count again
+_AHEAD_SECONDS = 0.03
 
 Solutions = dict[tuple[int, int], tuple[Start, ...]]  # by trial number and fold
 
@@ -54,6 +56,7 @@ class Task(NamedTuple):
 class Sweep(NamedTuple):
     fold: int
     tasks: list[Task]
+    in_series: bool  # whether its model may take several at once, which rounds differently
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,14 @@ class TrialRunner:
         workspace = Workspace(self._budget)
         workspace.buffers = self._buffers.setdefault(threading.get_ident(), workspace.buffers)
         return workspace
+
+    def prepare_ahead(self, candidate: Candidate) -> None:
+        """Its folds, if that is quick. A fault is left for the trial that meets it."""
+        end = clock.now() + _AHEAD_SECONDS
+        with config_context(**self.objective.config), suppress(Exception):
+            for index in range(len(self.objective.data.folds)):
+                if clock.now() < end:
+                    self.folds.get(candidate, index)
 
     def run(
         self,
@@ -154,7 +165,7 @@ class _BatchRun:
             )
         for position, task in enumerate(sweep.tasks):
             begins = task.new_kernel or not done
-            # Fits that are already solved are given up only if scoring them proves slow.
+            # Solved fits are given up only if scoring them proves slow.
             if not (self._ahead and clock.now() < self._trained + _SCORING_SECONDS):
                 is_late = begins and not self._is_first and clock.now() >= self._pause
                 if is_late or self._must_stop(position):
@@ -230,7 +241,9 @@ class _BatchRun:
             path_end=task.path_end,
             cancel=self._cancel,
         )
-        fits = model.train_series(fold.data, context, self._steps(position), self._pause)
+        fits = []
+        if self._sweep.in_series:
+            fits = model.train_series(fold.data, context, self._steps(position), self._pause)
         fits = fits or [(model.train(fold.data, context), 1.0)]
         self._trained = clock.now()
         return [(fit, share * (self._trained - began)) for fit, share in fits]

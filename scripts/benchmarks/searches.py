@@ -22,6 +22,7 @@ from rayscreen import SearchCV
 SETS = {"concrete": None, "airfoil": None, "abalone": None, "wine_white": None, "kin8nm": 4000}
 QUICK_SETS = {"concrete": None, "airfoil": None}
 UNTUNED_SETS = {"qsar_fish": None, "power_plant": 1000, "cpu_act": 1000}
+LARGER_SETS = {"cpu_act": 3000, "california": 3000}
 SMALL_SETS = {"concrete": 200, "qsar_fish": 200, "power_plant": 200}
 RATIOS = ("× GridSearchCV", "× fastest peer", "raced, × GridSearchCV")
 
@@ -41,6 +42,11 @@ def quick(folder: Path) -> Iterator[Row]:
 def untuned(folder: Path) -> Iterator[Row]:
     """The same workloads on sets that the search was not tuned on."""
     return compare(folder, UNTUNED_SETS)
+
+
+def untuned_larger(folder: Path) -> Iterator[Row]:
+    """As untuned, on 3,000 rows, where a search no longer keeps every kernel matrix whole."""
+    return compare(folder, LARGER_SETS)
 
 
 def small(folder: Path) -> Iterator[Row]:

@@ -169,6 +169,15 @@ def test_a_slow_scorer_does_not_hold_a_batch_to_all_that_it_has_solved(cause, mo
     assert [len(sweep) for sweep in report.sweeps] == [1]
 
 
+@pytest.mark.parametrize(("seconds", "prepared"), [(0, [0, 1, 2]), (10, [0])])
+def test_folds_are_prepared_ahead_while_that_is_quick(seconds, prepared, monkeypatch):
+    seen, runner = [], TrialRunner(objective())
+    monkeypatch.setattr(clock, "now", lambda: seconds * len(seen))
+    monkeypatch.setattr(runner.folds, "get", lambda _, index: seen.append(index))
+    runner.prepare_ahead(runner.objective.resolver.resolve({}))
+    assert seen == prepared
+
+
 def test_a_worker_gets_the_folds_that_it_has_prepared():
     driver = coordinator(workers=2, problem=objective(cv=KFold(4)))
     runners = {name: TrialRunner(driver.objective, name) for name in "ab"}

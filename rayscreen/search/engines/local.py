@@ -23,7 +23,8 @@ def run(
     cores = coordinator.workers = settings.workers or available_cores()
     runner = TrialRunner(objective, "local", workspace_bytes(cores))
     finished: SimpleQueue[Future[tuple[BatchReport, Solutions]]] = SimpleQueue()
-    jobs = 0
+    # A race's threads would reach each new fold together, and queue for the GIL to prepare it.
+    jobs, prepares = 0, settings.race and cores > 1
     with worker_pool(cores) as pool:
         try:
             while True:
@@ -32,6 +33,9 @@ def run(
                     job = pool.submit(runner.run, *work, coordinator.cancel, work[0].threads)
                     job.add_done_callback(finished.put)
                     jobs += 1
+                    if prepares and jobs > cores:
+                        pool.submit(runner.prepare_ahead, work[0].sweeps[0].tasks[0].candidate)
+                        prepares = False
                 if not jobs:
                     return
                 coordinator.plan()
