@@ -87,11 +87,11 @@ class SVR(RegressorMixin, ScreenedEstimator):
     def train_series(
         self, data: TrainingSet, context: TrainContext, steps: Iterable[Step], pause: float
     ) -> list[tuple[Fit, float]]:
-        data = self._merged(data)[0]
+        given, data = data, self._merged(data)[0]
         options = self._options(context, data.spread)
-        if not (is_compiled_whole(options) and suits_series(self._kernel(data), data.sample)):
+        if not (is_compiled_whole(options) and suits_series(self._kernel(given), data.sample)):
             return []
-        if not (instances := list(self._instances(data, steps))):
+        if not (instances := list(self._instances(given, steps))):
             return []
         unit = Terms(data.y, -data.weights, data.weights, 0.0, bool(self.fit_intercept))
         series = context.workspace.get(
@@ -118,14 +118,14 @@ class SVR(RegressorMixin, ScreenedEstimator):
 
     def _instances(self, data: TrainingSet, steps: Iterable[Step]) -> Iterator[Instance]:
         """For as long as the steps differ from this model only in γ, C and ε, and suit float32."""
-        common = _common_parameters(self)
+        common, merged = _common_parameters(self), self._merged(data)[0]
         for model, source, path_end, deadline, seconds in steps:
             if type(model) is not SVR or _common_parameters(model) != common:
                 return
             kernel = model._kernel(data)
-            if kernel.gamma < LEAST_GAMMA or model._precision(kernel, data) is DOUBLE:
+            if kernel.gamma < LEAST_GAMMA or model._precision(kernel, merged) is DOUBLE:
                 return
-            start = source if isinstance(source, int) else usable_start(source, 0, data.y)
+            start = source if isinstance(source, int) else usable_start(source, 0, merged.y)
             C, growth = float(model.C), model._growth(path_end)
             yield Instance(kernel, C, model.epsilon, start, growth, deadline, seconds)
 

@@ -150,6 +150,20 @@ def test_a_grid_may_pass_between_the_precisions():
     assert ours["mean_test_score"] == pytest.approx(theirs["mean_test_score"], abs=1e-3)
 
 
+def test_gamma_scale_is_that_of_the_rows_before_repeats_are_merged():
+    X, y = table(0, 200, 3)
+    X[0] *= 6
+    rows = np.random.default_rng(0).permutation(np.append(np.arange(200), np.zeros(100, int)))
+    weights, grid = np.linspace(0.5, 1.5, 300), {"C": [0.3, 1, 3]}
+    ours, theirs = (
+        search(sklearn.svm.SVR(), grid, cv=2, n_jobs=1, refit=False)
+        .fit(X[rows], y[rows], sample_weight=weights)
+        .cv_results_["mean_test_score"]
+        for search in (SearchCV, GridSearchCV)
+    )
+    assert ours == pytest.approx(theirs, abs=1e-3)
+
+
 def test_a_random_search_shares_its_calls_and_distances(monkeypatch):
     counts, solve = [], series.Series.solve
 

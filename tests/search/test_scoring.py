@@ -7,9 +7,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from rayscreen import SVC, SVR
-from rayscreen.search.batch import out_of_fold
 from rayscreen.search.evaluation import refit
 from rayscreen.search.objective import Objective
+from rayscreen.search.out_of_fold import out_of_fold
 from rayscreen.search.scoring import CLASSIFICATION, REGRESSION, Answers
 from rayscreen.system.files import safe_cell
 from tests.search.problems import classification, objective, search
