@@ -272,6 +272,17 @@ def zeros(_: Any, array: Any) -> Any:
 
 
 @intrinsic
+def fills_one_register(_: Any) -> Any:
+    """Whether a `Lanes` value does. Twice as many sums must then be under way to hide latency."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        features = context.codegen().magic_tuple()[-1].split(",")
+        return cgutils.true_bit if "+avx512f" in features else cgutils.false_bit
+
+    return types.boolean(), generate
+
+
+@intrinsic
 def barrier(_: Any) -> Any:
     """No instruction at all, but LLVM moves no load across it, and unrolls no loop around it."""
 

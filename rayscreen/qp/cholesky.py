@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rayscreen.compiled.jit import leaf, part
-from rayscreen.compiled.lanes import each, lane_count, load, put, total, zeros
+from rayscreen.compiled.lanes import each, fills_one_register, lane_count, load, put, total, zeros
 from rayscreen.qp.problem import Array
 
 _CHUNK = 128  # lines of two panels, which stay in the fastest cache for all their columns
@@ -39,7 +39,7 @@ def extend(Q: Array, rows: Array, penalty: Array, lines: Array, known: int) -> b
         for earlier in range(panel + 1):
             other, column = _first_line(earlier, width), earlier * width
             for first in range(0, column, _CHUNK):
-                for lane in range(0, width, 4):
+                for lane in range(0, width, 8 if fills_one_register() else 4):
                     count = min(_CHUNK, column - first)
                     _subtract(lines, own + column + lane, own + first, other + first, lane, count)
             if earlier < panel:
@@ -69,21 +69,41 @@ def _copy_panel(Q: Array, rows: Array, penalty: Array, lines: Array, own: int, c
 
 @leaf
 def _subtract(lines: Array, target: int, own: int, other: int, lane: int, count: int) -> None:
-    """From four lines, take `count` earlier columns' products with four rows of another panel."""
-    t0, t1 = load(lines, (target, 0)), load(lines, (target + 1, 0))
-    t2, t3 = load(lines, (target + 2, 0)), load(lines, (target + 3, 0))
+    """From 4 or 8 lines, take `count` earlier columns' products with rows of another panel."""
+    first = _load_four(lines, target)
+    second = _load_four(lines, target + 4) if fills_one_register() else first
     for k in range(count):
         z = load(lines, (own + k, 0))
-        t0, t1 = (
-            t0 - z * each(lines, (other + k, lane)),
-            t1 - z * each(lines, (other + k, lane + 1)),
-        )
-        t2 = t2 - z * each(lines, (other + k, lane + 2))
-        t3 = t3 - z * each(lines, (other + k, lane + 3))
-    put(lines, (target, 0), t0)
-    put(lines, (target + 1, 0), t1)
-    put(lines, (target + 2, 0), t2)
-    put(lines, (target + 3, 0), t3)
+        first = _less_products(first, z, lines, other + k, lane)
+        if fills_one_register():
+            second = _less_products(second, z, lines, other + k, lane + 4)
+    _put_four(lines, target, first)
+    if fills_one_register():
+        _put_four(lines, target + 4, second)
+
+
+@leaf
+def _load_four(lines: Array, first: int) -> Any:
+    t0, t1 = load(lines, (first, 0)), load(lines, (first + 1, 0))
+    return t0, t1, load(lines, (first + 2, 0)), load(lines, (first + 3, 0))
+
+
+@leaf
+def _put_four(lines: Array, first: int, four: Any) -> None:
+    put(lines, (first, 0), four[0])
+    put(lines, (first + 1, 0), four[1])
+    put(lines, (first + 2, 0), four[2])
+    put(lines, (first + 3, 0), four[3])
+
+
+@leaf
+def _less_products(four: Any, z: Any, lines: Array, line: int, lane: int) -> Any:
+    return (
+        four[0] - z * each(lines, (line, lane)),
+        four[1] - z * each(lines, (line, lane + 1)),
+        four[2] - z * each(lines, (line, lane + 2)),
+        four[3] - z * each(lines, (line, lane + 3)),
+    )
 
 
 @leaf
@@ -95,10 +115,7 @@ def _times_inverse(lines: Array, target: int, inverse: int) -> None:
             z, row = load(lines, (target + k, 0)), inverse + j
             t0, t1 = t0 + z * each(lines, (row, k)), t1 + z * each(lines, (row + 1, k))
             t2, t3 = t2 + z * each(lines, (row + 2, k)), t3 + z * each(lines, (row + 3, k))
-        put(lines, (target + j, 0), t0)
-        put(lines, (target + j + 1, 0), t1)
-        put(lines, (target + j + 2, 0), t2)
-        put(lines, (target + j + 3, 0), t3)
+        _put_four(lines, target + j, (t0, t1, t2, t3))
 
 
 @leaf
