@@ -18,8 +18,8 @@ from rayscreen.search.evaluation import FoldResult
 from rayscreen.search.records import TrialResult
 from rayscreen.search.store import Held
 
-_SHORTEST_BATCH, _LONGEST_BATCH = 0.02, 1.0  # seconds
-_WORK_PER_OVERHEAD = 6
+_SHORTEST_BATCH, _LONGEST_BATCH = 0.01, 1.0  # seconds
+_WORK_PER_OVERHEAD = 9
 _BATCHES_TO_COME = 3  # for each worker: batches shrink towards the end, so that all end together
 _LOOK_AHEAD = 64
 _MOST_LOSSES = 4
@@ -121,7 +121,7 @@ class Backlog:
         share = self._fits * self._fit_seconds / (_BATCHES_TO_COME * workers)
         seconds = min(max(share, _WORK_PER_OVERHEAD * overhead, _SHORTEST_BATCH), _LONGEST_BATCH)
         lanes = self._choose(worker, workers, seconds if overhead else 0.0)
-        if not self._ready:  # no other lane waits for a turn
+        if len(self._ready) + len(self._running) < workers:  # no lane will wait for a turn
             seconds = _LONGEST_BATCH
         number, limit = next(self._numbers), self._time_limit
         self._running[number] = lanes
@@ -157,8 +157,8 @@ class Backlog:
             self._put(lane)
         if times := [solved.result.solve_time for sweep in report.sweeps for solved in sweep]:
             # A rise counts at once, as a long batch is the worse mistake.
-            mean = sum(times) / len(times)
-            self._fit_seconds = max(mean, (self._fit_seconds + mean) / 2)
+            blended = (self._fit_seconds + sum(times)) / (1 + len(times))
+            self._fit_seconds = max(sum(times) / len(times), blended)
         return list(over)
 
     def give_back(self, batch: int, cause: str) -> list[Trial]:

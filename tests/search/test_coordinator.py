@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import pickle
 import random
 from dataclasses import replace
@@ -108,6 +109,24 @@ def test_two_workers_stay_busy_on_trials_that_differ_tenfold(folds):
         driver.record(BatchReport(number, "", sweeps))
     assert len(driver.results) == 200
     assert busy / (2 * now) > 0.96
+
+
+@pytest.mark.parametrize("workers", [2, 3, 4])
+def test_five_folds_take_turns_on_fewer_workers(workers):
+    """One more batch waits in a queue, as on the local engine."""
+    driver = coordinator(RANGES, "random", 100, workers, objective(cv=KFold(5)))
+    running, free, now, fit = [], [0.0] * workers, 0.0, 0.005
+    while not driver.finished:
+        while len(running) <= workers and (work := driver.next_batch()):
+            batch = work[0]
+            count = min(len(batch.sweeps[0].tasks), math.ceil(batch.seconds / fit))
+            solved = Solved(FoldResult(scores={"score": 0.0}, solve_time=fit), False, 0)
+            end = max(now, heapq.heappop(free)) + count * fit
+            heapq.heappush(free, end)
+            heapq.heappush(running, (end, batch.number, [[solved] * count]))
+        now, number, sweeps = heapq.heappop(running)
+        driver.record(BatchReport(number, "", sweeps))
+    assert 500 * fit / (workers * now) > 0.95
 
 
 def test_a_candidate_that_kills_its_workers_fails_alone():
