@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rayscreen.compiled.jit import compiled
+from rayscreen.compiled.jit import compiled, part
 from rayscreen.compiled.lanes import LINE_BYTES, load, put
 from rayscreen.deploy.kernel import Array
 
@@ -21,6 +21,20 @@ def add_rows(matrix: Array, rows: Array, weights: Array, out: Array) -> None:
         q0, w0 = matrix[rows[k]], weights[k]
         for j in range(len(out)):
             out[j] += w0 * q0[j]
+
+
+@part
+def multiply_rows(matrix: Array, rows: Array, x: Array, out: Array) -> None:
+    """out[: len(rows)] = matrix[rows] @ x."""
+    last = len(rows) - 1
+    for k in range(0, len(rows), 4):
+        k1, k2, k3 = min(k + 1, last), min(k + 2, last), min(k + 3, last)
+        q0, q1, q2, q3 = matrix[rows[k]], matrix[rows[k1]], matrix[rows[k2]], matrix[rows[k3]]
+        s0 = s1 = s2 = s3 = 0.0
+        for j in range(len(x)):
+            s0, s1 = s0 + q0[j] * x[j], s1 + q1[j] * x[j]
+            s2, s3 = s2 + q2[j] * x[j], s3 + q3[j] * x[j]
+        out[k], out[k1], out[k2], out[k3] = s0, s1, s2, s3
 
 
 @compiled

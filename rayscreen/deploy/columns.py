@@ -7,7 +7,6 @@ since 1970), and turns those into its features (`expand`), where NaN stands for 
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,6 +22,7 @@ from rayscreen.deploy.cells import (
     loosen,
     parse_cells,
 )
+from rayscreen.system.lazy import cached_property
 
 DAY = 86_400.0
 PERIODS = {"year": 365.2425 * DAY, "week": 7 * DAY, "day": DAY}

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +16,7 @@ import numpy as np
 from rayscreen.deploy.cells import as_text, cell_error, fold, in_hours, numbers_among
 from rayscreen.deploy.columns import Column, dtype_kind
 from rayscreen.errors import RayscreenError
+from rayscreen.system.lazy import cached_property
 
 if TYPE_CHECKING:
     import pandas as pd

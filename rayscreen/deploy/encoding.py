@@ -6,7 +6,6 @@ The table may be a frame, a dict, records or an array.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from rayscreen.deploy.columns import UNSEEN, Column, DateColumn
 from rayscreen.deploy.conventions import Conventions
 from rayscreen.deploy.kernel import dense, is_sparse
 from rayscreen.errors import RayscreenError
+from rayscreen.system.lazy import cached_property
 
 BLOCK_CELLS = 2**21
 

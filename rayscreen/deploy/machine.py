@@ -2,13 +2,13 @@
 
 import sys
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from rayscreen.deploy.kernel import Array, Kernel, KernelColumns, Points
 from rayscreen.system import startup  # noqa: F401  (frees the locks of a forked child)
+from rayscreen.system.lazy import cached_property
 
 # Kernel entries above which compiled code pays: at once if it is loaded, else for its import.
 _WORTH_CALLING = 20_000

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
 
@@ -19,6 +18,7 @@ from rayscreen.qp.problem import Problem, Solution, Start, Terms
 from rayscreen.qp.solve import is_compiled_whole
 from rayscreen.qp.submatrices import Joined, Submatrices
 from rayscreen.qp.thresholds import LARGEST_SUBMATRIX, TINY
+from rayscreen.system.lazy import cached_property
 
 
 class _Pairs:

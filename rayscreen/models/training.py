@@ -7,7 +7,6 @@ import copy
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from threading import Event
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,6 +23,7 @@ from rayscreen.qp.gram import DEFAULT_BUDGET, Buffers, Sample
 from rayscreen.qp.problem import Solution, Start
 from rayscreen.qp.screening import Constants
 from rayscreen.qp.thresholds import TINY
+from rayscreen.system.lazy import cached_property
 
 T = TypeVar("T")
 

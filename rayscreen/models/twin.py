@@ -13,7 +13,7 @@ from rayscreen.models.training import Fit, TrainContext, TrainingSet
 from rayscreen.models.twin_base import TwinEstimator, TwinFit
 from rayscreen.models.twin_features import Columns
 from rayscreen.models.twin_matrices import Hat, Hats
-from rayscreen.models.twin_refinement import LeastSquares, refine
+from rayscreen.models.twin_refinement import Box, LeastSquares, refine
 from rayscreen.qp.gram import Buffers
 from rayscreen.qp.problem import Options, Problem, Solution
 
@@ -69,11 +69,15 @@ class _Regression:
         return squares if squares.whitener else None
 
     def refined(
-        self, squares: LeastSquares, bound: Bound, options: Options
-    ) -> tuple[Solution, Function] | None:
-        solution, v = refine(squares, self.y + self._offset(bound), *self._box(bound), options)
-        ended = solution.converged or solution.timed_out
-        return (solution, self._in_units(v[:-1], v[-1], bound)) if ended else None
+        self, squares: LeastSquares, bounds: tuple[Bound, ...], options: Options
+    ) -> dict[int, tuple[Solution, Function]]:
+        """By their index, the bounds for which refinement did not fail."""
+        boxes = [Box(self.y + self._offset(bound), *self._box(bound)) for bound in bounds]
+        return {
+            index: (solution, self._in_units(v[:-1], v[-1], bounds[index]))
+            for index, (solution, v) in enumerate(refine(squares, boxes, options))
+            if solution.converged or solution.timed_out
+        }
 
     def problem(self, hat: Hat, bound: Bound) -> Problem:
         """(12)."""
@@ -153,16 +157,16 @@ class TwinRegressor(RegressorMixin, TwinEstimator):
         # Refinement is a way of setting samples aside, and takes steps of its own.
         plain = options.set_aside and options.solver == "auto" and options.max_iter < 0
         squares = regression.for_one_fit(ridge, plain and not context.path_end)
-        solved = []
-        for index, bound in enumerate(self._bounds(*self._penalties(), *epsilons)):
-            found = squares and regression.refined(squares, bound, options)
-            if not found:
-                squares, hats = None, regression.hats.forms(ridge, bound.C / regression.spread)
+        bounds = self._bounds(*self._penalties(), *epsilons)
+        solved = regression.refined(squares, bounds, options) if squares else {}
+        del squares  # Q may need its memory
+        for index, bound in enumerate(bounds):
+            if index not in solved:
+                hats = regression.hats.forms(ridge, bound.C / regression.spread)
                 problem = partial(regression.problem, bound=bound)
                 function = partial(regression.function, bound=bound)
-                found = self._solve_in_turn(hats, problem, function, context, index)
-            solved.append(found)
-        solutions, functions = zip(*solved, strict=True)
+                solved[index] = self._solve_in_turn(hats, problem, function, context, index)
+        solutions, functions = zip(*(solved[index] for index in range(len(bounds))), strict=True)
         weights, intercepts = (np.array(part).T for part in zip(*functions, strict=True))
         machine = Machine(kept.features.expansion(weights, intercepts), "mean")
         outputs = kept.outputs(weights, intercepts)

@@ -7,7 +7,7 @@ replaced by the few columns (15) that a pivoted Cholesky factor gives.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from rayscreen.errors import RayscreenError
 from rayscreen.models.training import TrainingSet
 from rayscreen.qp.lapack import cholesky, multiply_by_transposed
 from rayscreen.qp.newton import ROUNDING
+from rayscreen.system.lazy import cached_property
 
 FULL_BASIS_ROWS = 2000
 SMALLEST_BASIS = 200

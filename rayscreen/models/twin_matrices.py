@@ -6,7 +6,7 @@ it into the hat matrix of (12), with the way back from a solution to its weights
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from rayscreen.qp.linear import FactorGram
 from rayscreen.qp.newton import ROUNDING
 from rayscreen.qp.problem import Gram, Solution
 from rayscreen.qp.thresholds import FEW_COLUMNS
+from rayscreen.system.lazy import cached_property
 
 # How large the rounding error of HᵀH may be, as a share of δ, for its Cholesky factor and for its
 # truncated spectrum to give predictions to about 1e-5.

@@ -1,22 +1,25 @@
-"""A twin regressor's bound function (11) by iterative refinement (16), without forming Q.
+"""A twin regressor's bound functions (11) by iterative refinement (16), without forming Q.
 
 A cheap T with TTᵀ ≈ (ḠᵀSḠ + δI)⁻¹ gives the steps and G itself the residuals, so T decides only
 how many steps it takes. Only the samples of a working set need their rows of Z = ḠT.
+Reading G and T from memory is most of a step, so the two functions take their steps together.
 """
 
-import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rayscreen.compiled.jit import compiled
+from rayscreen.compiled.stored import add_rows, multiply_rows
 from rayscreen.deploy.kernel import Array
 from rayscreen.qp.gram import Buffers, StoredGram
 from rayscreen.qp.lapack import cholesky, divide, invert, multiply
-from rayscreen.qp.optimality import measure
+from rayscreen.qp.optimality import clip, measure
 from rayscreen.qp.problem import Options, Problem, Solution, Start
 from rayscreen.qp.solve import solve
+from rayscreen.system.lazy import cached_property
 
 _SINGLE = float(np.finfo(np.float32).eps)
 # How large the rounding error of HᵀH may be, as a share of δ, for steps that converge fast.
@@ -32,6 +35,15 @@ _FAST = 0.42  # a gradient step this much shorter than the last needs no working
 _SPARE = 24  # samples near the edge that join with them
 _MEMORY = 6  # steps that Anderson's extrapolation combines
 _INNER_TOL = 0.003  # of the present error
+_CACHED_ROWS = 8  # of G
+
+
+class Box(NamedTuple):
+    """A bound function's l of (11), and the range of its a."""
+
+    limit: Array
+    lo: Array
+    hi: Array
 
 
 class _Triangular:
@@ -45,7 +57,7 @@ class _Triangular:
         return _divided(F, self._upper)
 
     def weights(self, u: Array) -> Array:
-        """Tu."""
+        """Tu, for one u or a few."""
         return _divided(u, self._upper, transposed=True)
 
     def of_samples(self, samples: Array, expected: int) -> Array:
@@ -71,7 +83,7 @@ class _Shifted(_Triangular):
         return self._with_z(self._solved(F), F)
 
     def weights(self, u: Array) -> Array:
-        return self._solved(u[:-1]) + u[-1] * self._z
+        return self._solved(u[..., :-1]) + u[..., -1:] * self._z
 
     def of_samples(self, samples: Array, expected: int) -> Array:
         """With P itself at hand, AP = I − √δP costs nothing."""
@@ -134,23 +146,21 @@ class LeastSquares:
         Z = self.whitener.of_samples(samples, expected)
         return np.column_stack([Z, np.full(len(Z), self._total**-0.5, Z.dtype)])
 
-    def descent(self, v: Array, f: Array, a: Array) -> Array:
-        """The negative gradient at v, whose outputs are f, in the coordinates of Z."""
+    def whitened(self, descent: Array) -> Array:
+        """Negative gradients by v, in the coordinates of Z."""
         assert self.whitener
-        pull = self.weights * (self.y - f) + a
-        u = self.whitener.rows(pull @ self.G - self.ridge * v[:-1])
-        return np.append(u, u.dtype.type(pull.sum() * self._total**-0.5))
+        u = self.whitener.rows(descent[:, :-1])
+        return np.concatenate([u, descent[:, -1:] * self._total**-0.5], axis=1, dtype=u.dtype)
 
-    def step(self, u: Array) -> Array:
-        """The change of v for a step u in those coordinates."""
+    def steps(self, u: Array) -> Array:
+        """The changes of v for steps u in those coordinates."""
         assert self.whitener
-        return np.append(self.whitener.weights(u[:-1]), float(u[-1]) * self._total**-0.5)
+        return np.hstack([self.whitener.weights(u[:, :-1]), u[:, -1:] / np.sqrt(self._total)])
 
-    @cached_property
     def ridge_fit(self) -> Array:
         """Roughly v for a = 0."""
-        zeros = np.zeros(len(self.y))
-        return self.step(self.descent(np.zeros(self.G.shape[1] + 1), zeros, zeros))
+        pull = self.weights * self.y
+        return self.steps(self.whitened(np.append(pull @ self.G, pull.sum())[None]))[0]
 
     @cached_property
     def _total(self) -> float:
@@ -237,53 +247,108 @@ class _WorkingSet:
         return u + (solution.a - old).astype(u.dtype) @ self.Z
 
 
-def refine(
-    squares: LeastSquares, limit: Array, lo: Array, hi: Array, options: Options
-) -> tuple[Solution, Array]:
-    """The solution of (12) and its v. It is unconverged if T was too rough."""
-    n, weights = len(limit), squares.weights
-    a, v, working = np.zeros(n), squares.ridge_fit, _WorkingSet(squares, lo, hi)
-    history: list[tuple[Array, Array]] = []
-    first, moved = 0.0, 0.0
-    for count in itertools.count(1):
-        f = squares.G @ v[:-1] + v[-1]
-        residual = limit - f
-        # Q is at most S⁻¹, so a projected gradient step of this length descends.
-        last, a = a, np.clip(a + working.outside * weights * residual, lo, hi)
-        moved, before = float(np.linalg.norm((a - last) / weights)), moved
-        u = squares.descent(v, f, a)
+class _Refinement:
+    """One bound function on its way. It has ended once it has a `solution`."""
+
+    def __init__(self, squares: LeastSquares, box: Box, v: Array) -> None:
+        self.box, self.v, self.a = box, v, np.zeros(len(box.limit))
+        self.working = _WorkingSet(squares, box.lo, box.hi)
+        self.solution: Solution | None = None
+        self._weights = squares.weights
+        self._history: list[tuple[Array, Array]] = []
+        self._count, self._first, self._moved = 0, 0.0, 0.0
+
+    def improve(self, a: Array, residual: Array, u: Array, options: Options) -> Array:
+        """Go on from a gradient step to `a` and the smooth part's step u. Returns all the step."""
+        (_, lo, hi), weights, working = self.box, self._weights, self.working
+        moved, before = float(np.linalg.norm((a - self.a) / weights)), self._moved
         violation, _, gap, _ = measure(a, residual, lo, hi, 0.0, False)
         # ‖u‖ bounds how far the outputs behind `residual` are from Q(Sy + a).
         error = float(np.maximum(violation, np.linalg.norm(u) / np.sqrt(weights.mean())))
-        first = first or error
-        if (
-            not options.tol < error < _MOST_GROWTH * first
-            or count == _MOST_STEPS
-            or options.expired()
-        ):
-            break
+        self.a, self._moved, self._first = a, moved, self._first or error
+        self._count += 1
+        goes_on = options.tol < error < _MOST_GROWTH * self._first and self._count < _MOST_STEPS
+        if not goes_on or options.expired():
+            self._end(residual, gap, error <= options.tol, options)
+            return u
         if moved > options.tol / 4:
-            history.clear()
-            if count > _GRADIENT_STEPS and (len(working.samples) or moved > _FAST * before):
+            self._history.clear()
+            if self._count > _GRADIENT_STEPS and (len(working.samples) or moved > _FAST * before):
                 working.admit(a, residual)
         inner = replace(options, tol=max(options.tol / 4, _INNER_TOL * error))
-        u = working.improve(a, residual, u, inner)
-        history = [*history[1 - _MEMORY :], (u, np.append(a, v + squares.step(u)))]
-        a, v = np.split(_extrapolated(history), [n])
-        a = a.clip(lo, hi)
-    converged = error <= options.tol
-    return Solution(
-        a=a,
-        b=0.0,
-        residual=residual,
-        width=float((hi - lo).sum()),
-        gap=max(gap, 0.0),
-        converged=converged,
-        timed_out=not converged and options.expired(),
-        iterations=count + working.steps,
-        proved=working.proved / n,
-        set_aside=float(working.outside.mean()),
-    ), v
+        return working.improve(a, residual, u, inner)
+
+    def move(self, u: Array, change: Array) -> None:
+        """By the step u, which is this change of v."""
+        self._history = [*self._history[1 - _MEMORY :], (u, np.append(self.a, self.v + change))]
+        a, self.v = np.split(_extrapolated(self._history), [len(self.a)])
+        self.a = a.clip(self.box.lo, self.box.hi)
+
+    def _end(self, residual: Array, gap: float, converged: bool, options: Options) -> None:
+        self.solution = Solution(
+            a=self.a,
+            b=0.0,
+            residual=residual,
+            width=float((self.box.hi - self.box.lo).sum()),
+            gap=max(gap, 0.0),
+            converged=converged,
+            timed_out=not converged and options.expired(),
+            iterations=self._count + self.working.steps,
+            proved=self.working.proved / len(residual),
+            set_aside=float(self.working.outside.mean()),
+        )
+
+
+def refine(
+    squares: LeastSquares, boxes: Sequence[Box], options: Options
+) -> list[tuple[Solution, Array]]:
+    """For each, the solution of (12) and its v. It is unconverged if T was too rough."""
+    start = squares.ridge_fit()
+    every = [_Refinement(squares, box, start) for box in boxes]
+    while going := [each for each in every if each.solution is None]:
+        v, a = np.array([each.v for each in going]), np.array([each.a for each in going])
+        # Q is at most S⁻¹, so a projected gradient step of this length descends.
+        lengths = np.array([each.working.outside * squares.weights for each in going])
+        terms = squares.G, squares.y, squares.weights, np.array([each.box for each in going])
+        residuals, descent = gradient_step(*terms, lengths, v, a)
+        descent[:, :-1] -= squares.ridge * v[:, :-1]
+        u = squares.whitened(descent)
+        for k, each in enumerate(going):
+            u[k] = each.improve(a[k], residuals[k], u[k], options)
+        for each, step, change in zip(going, u, squares.steps(u), strict=True):
+            if each.solution is None:
+                each.move(step, change)
+    return [(each.solution, each.v) for each in every if each.solution]
+
+
+@compiled
+def gradient_step(
+    G: Array, y: Array, weights: Array, boxes: Array, lengths: Array, v: Array, a: Array
+) -> tuple[Array, Array]:
+    """Move each `a` along its residual l − f. Returns those, and [Ḡ 1]ᵀ(S(y − f) + a).
+
+    Both products take a few rows of G at a time, so that it is read from memory once.
+    """
+    residuals, sums = np.empty(a.shape), np.empty(v.shape)
+    for k in range(len(v)):
+        for j in range(v.shape[1]):
+            sums[k, j] = 0.0
+    rows, values = np.empty(_CACHED_ROWS, np.int64), np.empty(_CACHED_ROWS)
+    for first in range(0, len(G), _CACHED_ROWS):
+        count = min(_CACHED_ROWS, len(G) - first)
+        for j in range(count):
+            rows[j] = first + j
+        for k in range(len(v)):
+            multiply_rows(G, rows[:count], v[k, :-1], values)
+            for j in range(count):
+                i, f = first + j, values[j] + v[k, -1]
+                residuals[k, i] = boxes[k, 0, i] - f
+                moved = a[k, i] + lengths[k, i] * residuals[k, i]
+                a[k, i] = clip(moved, boxes[k, 1, i], boxes[k, 2, i])
+                values[j] = weights[i] * (y[i] - f) + a[k, i]
+                sums[k, -1] += values[j]
+            add_rows(G, rows[:count], values, sums[k, :-1])
+    return residuals, sums
 
 
 def _extrapolated(history: list[tuple[Array, Array]]) -> Array:

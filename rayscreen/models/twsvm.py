@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -27,6 +27,7 @@ from rayscreen.qp.lapack import divide
 from rayscreen.qp.newton import ROUNDING
 from rayscreen.qp.problem import Gram, Problem, Solution
 from rayscreen.qp.thresholds import FEW_COLUMNS
+from rayscreen.system.lazy import cached_property
 
 # The trace of K that a fit may omit, over √δ/(1 + C) and for each unit of the planes' contrast.
 # Their values then move by a few 1e-5 of their deviation.

@@ -23,7 +23,9 @@ from rayscreen.compiled.stored import add_rows
 from rayscreen.compiled.tiles import DOUBLE, SINGLE, Precision, Tiles, place
 from rayscreen.deploy.kernel import Kernel
 from rayscreen.models.likelihood import likelihood
+from rayscreen.models.twin_refinement import gradient_step
 from rayscreen.qp.gram import Buffers, Sample, StoredGram
+from rayscreen.qp.lapack import divide
 from rayscreen.qp.linear import FactorGram
 from rayscreen.qp.problem import Options, Problem
 from rayscreen.qp.screening import Constants
@@ -65,6 +67,7 @@ def _use_every_loop() -> None:
     with _other_half_in_a_process() if shared else nullcontext():
         _use_solver(SINGLE)
         _use_series()
+        _use_refinement()
     _use_other_half()
 
 
@@ -105,6 +108,13 @@ def _use_series() -> None:
     series = Series("rbf", Sample(np.eye(_SIZE), _SIZE), _problem(np.float32).terms, Buffers())
     only = Instance(Kernel("rbf"), 1.0, 0.1, None, 1.0, math.inf, math.inf)
     list(series.solve([only], Options(), math.inf))
+
+
+def _use_refinement() -> None:
+    G, ones, rows = np.eye(2), np.ones(2), np.ones((1, 2))
+    gradient_step(G, ones, ones, np.ones((1, 3, 2)), rows, np.ones((1, 3)), rows)
+    for dtype in (np.float32, np.float64):
+        divide(rows.astype(dtype), G.astype(dtype))
 
 
 def _use_other_half() -> None:

@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from rayscreen.qp.cholesky import storage_shape
 from rayscreen.qp.problem import Array, Entries, Method, Problem
 from rayscreen.qp.smo import MAX_BLOCK, PADDING
 from rayscreen.qp.working_set import BlockMethod
+from rayscreen.system.lazy import cached_property
 from rayscreen.system.threads import in_parts
 
 DEFAULT_BUDGET = 1 << 30

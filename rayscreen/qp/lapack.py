@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 from numba.extending import get_cython_function_address
 
+from rayscreen.compiled.jit import compiled
 from rayscreen.qp.problem import Array
+
+_FEW_ROWS = 4  # for so few, BLAS spends most of its time in copying the triangle
 
 
 def multiply(rows: Array, out: Array, transposed: bool = False) -> None:
@@ -33,11 +36,27 @@ def invert(upper: Array) -> bool:
 
 def divide(rows: Array, upper: Array, transposed: bool = False) -> None:
     """Replace `rows`, or a single row, by rows · U⁻¹, or by rows · U⁻ᵀ."""
-    if rows.ndim == 1:
-        size, form = _integer(len(rows)), b"T" if transposed else b"N"
-        _call("blas", "trsv", b"L", form, b"N", size, upper, size, rows, _integer(1))
+    if rows.ndim == 1 or len(rows) <= _FEW_ROWS:
+        _substitute(np.atleast_2d(rows), upper, transposed)
     else:
         _by_triangle("trsm", rows, upper, transposed)
+
+
+@compiled
+def _substitute(rows: Array, upper: Array, transposed: bool) -> None:
+    """Each row of U serves all of `rows` while it is in the cache."""
+    size = np.uint64(len(upper))
+    for step in range(len(upper)):
+        i = np.uint64(len(upper) - 1 - step if transposed else step)
+        for k in range(len(rows)):
+            value = rows[k, i]
+            if transposed:
+                for j in range(i + np.uint64(1), size):
+                    value -= upper[i, j] * rows[k, j]
+            value = rows[k, i] = value / upper[i, i]
+            if not transposed:
+                for j in range(i + np.uint64(1), size):
+                    rows[k, j] -= upper[i, j] * value
 
 
 def multiply_by_transposed(rows: Array, upper: Array) -> None:

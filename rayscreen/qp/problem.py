@@ -7,7 +7,6 @@ Equation numbers refer to docs/maths.md.
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
 from threading import Event
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayscreen.system import clock
+from rayscreen.system.lazy import cached_property
 
 Array = NDArray[Any]
 

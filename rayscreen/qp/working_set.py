@@ -7,7 +7,6 @@ sample, and ADMM is far cheaper although it must factorise.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +18,7 @@ from rayscreen.qp.admm import Scale, solve_by_admm
 from rayscreen.qp.optimality import Statistics, is_free, statistics, working_set
 from rayscreen.qp.problem import Array, Entries, Gram, Iterate, Options, Problem, Progress, Terms
 from rayscreen.qp.smo import MAX_BLOCK, Selection, Subproblem, descend
+from rayscreen.system.lazy import cached_property
 
 _NO_ROWS = np.empty(0, np.int64)
 

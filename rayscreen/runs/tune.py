@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -30,6 +29,7 @@ from rayscreen.search.identity import digest_of
 from rayscreen.search.records import Progress, SearchOutcome, SearchSettings
 from rayscreen.search.run import check_search, run_search
 from rayscreen.search.samplers import make_sampler
+from rayscreen.system.lazy import cached_property
 
 MOST_FOLDS_AHEAD = 10
 

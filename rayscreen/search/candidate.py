@@ -6,7 +6,6 @@ One that ends in no estimator of ours takes the general route, where it is fitte
 import copy
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from rayscreen.models.registry import (
 from rayscreen.search.pipeline import inner, own_names, parameter_prefix, unwrap, with_final
 from rayscreen.search.records import SAMPLE, Params
 from rayscreen.search.store import Place, place_of
+from rayscreen.system.lazy import cached_property
 
 
 @dataclass(eq=False)

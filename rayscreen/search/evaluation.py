@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -29,6 +28,7 @@ from rayscreen.search.pipeline import addressed, fit_preprocessing, unwrap
 from rayscreen.search.records import Params, Route, Status, TrialResult
 from rayscreen.search.scoring import Answers, Rows
 from rayscreen.system import clock
+from rayscreen.system.lazy import cached_property
 from rayscreen.system.threads import own_threads
 
 NOT_FINITE = "the score is "  # begins the error of a trial whose fits and scorers all ran

@@ -10,7 +10,6 @@ import heapq
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from rayscreen.qp.problem import Array
 from rayscreen.search.backlog import Trial
 from rayscreen.search.objective import Objective
 from rayscreen.search.records import TrialResult
+from rayscreen.system.lazy import cached_property
 
 _PARTS = 32
 _FEWEST_TEST_ROWS = 4

@@ -10,7 +10,6 @@ import os
 import urllib.error
 import urllib.request
 from contextlib import suppress
-from functools import cached_property
 from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any, Self
@@ -19,6 +18,7 @@ from urllib.parse import quote, urlencode
 from rayscreen.errors import RayscreenError
 from rayscreen.search.engines.ray_tune import session, settings
 from rayscreen.search.engines.ray_tune.service_record import ServiceRecord
+from rayscreen.system.lazy import cached_property
 
 ACTIVE = ("PENDING", "RUNNING")  # of a job's statuses
 MAX_UPLOAD_BYTES = 100 * 2**20  # Ray's DASHBOARD_CLIENT_MAX_SIZE

@@ -121,9 +121,9 @@ def refined(monkeypatch):
     solutions = []
 
     def refine(*arguments):
-        solution, v = twin_refinement.refine(*arguments)
-        solutions.append(solution)
-        return solution, v
+        found = twin_refinement.refine(*arguments)
+        solutions.extend(solution for solution, _ in found)
+        return found
 
     monkeypatch.setattr(twin, "_FEWEST_REFINED", 0)
     monkeypatch.setattr(twin, "refine", refine)
@@ -179,7 +179,7 @@ def test_a_refinement_that_fails_gives_way_to_q(refined, monkeypatch):
     monkeypatch.setattr(twin_refinement, "_MOST_STEPS", 2)
     X, y, new = sample()
     assert_solves_the_primals(TWSVR(**UNEQUAL).fit(X, y), X, y, new)
-    assert [solution.converged for solution in refined] == [False]
+    assert [solution.converged for solution in refined] == [False, False]
 
 
 @pytest.mark.parametrize("n_basis", [120, 90])

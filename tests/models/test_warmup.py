@@ -15,6 +15,7 @@ with event.install_recorder("numba:compile") as recorder:
     for model in (SVR(C=300), SVR(tol=1e-8), SVR(kernel="linear"), SVR(kernel="poly")):
         model.fit(X, y).predict(X)
     TWSVR().fit(X[:200], y[:200]).predict(X)
+    TWSVR(kernel="laplacian").fit(X[:1300], y[:1300])
     SVC().fit(X, y > 0).predict(X)
     for rows in (50, 200):
         SearchCV(SVR(), {"C": [0.01, 0.0101, 0.0102]}, engine="local").fit(X[:rows], y[:rows])

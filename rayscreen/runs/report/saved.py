@@ -4,7 +4,6 @@ import csv
 import io
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from rayscreen.runs.folder import PREDICTIONS, TRIALS
 from rayscreen.runs.preparation import describe_kind
 from rayscreen.search.records import SAMPLE
 from rayscreen.system.files import safe_cell
+from rayscreen.system.lazy import cached_property
 
 _KIND = ("model", "kernel", "scales", "snv", "derivative", "target")
 

@@ -6,7 +6,6 @@ A code is a far-off number, such as -9999, that an instrument writes where it ha
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -21,6 +20,7 @@ from rayscreen.deploy.conventions import (
     NUMBER,
     read_text,
 )
+from rayscreen.system.lazy import cached_property
 
 OPTIONS = {"number": "--decimal", "date": "--date-order"}
 EXACT_INTEGERS = 2**53

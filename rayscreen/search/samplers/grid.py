@@ -1,12 +1,12 @@
 """Every combination, in the order of scikit-learn's ParameterGrid."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from itertools import islice
 
 from rayscreen.search.records import Params
 from rayscreen.search.samplers.random import shuffled
 from rayscreen.search.samplers.sampler import Sampler
+from rayscreen.system.lazy import cached_property
 
 
 class GridSampler(Sampler):

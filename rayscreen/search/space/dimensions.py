@@ -11,13 +11,13 @@ import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from rayscreen.errors import RayscreenError
+from rayscreen.system.lazy import cached_property
 
 GRID_POINTS = 5
 GRID_QUANTILES = [(index + 0.5) / GRID_POINTS for index in range(GRID_POINTS)]

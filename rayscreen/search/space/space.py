@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from rayscreen.search.space.dimensions import (
     is_number,
     is_plain,
 )
+from rayscreen.system.lazy import cached_property
 
 # A winner within this share of a range's end counts as lying on it.
 EDGE_MARGIN = 0.02
