@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rayscreen.search.engines.ray_tune.session import ray_session
     from rayscreen.search.searchcv import SearchCV
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 __all__ = [
     "SVC",
     "SVR",

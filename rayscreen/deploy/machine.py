@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from rayscreen.deploy.kernel import Array, Kernel, KernelColumns, Points
-from rayscreen.system import startup  # noqa: F401  (frees the locks of a forked child)
 from rayscreen.system.lazy import cached_property
 
 # Kernel entries above which compiled code pays: at once if it is loaded, else for its import.
