@@ -21,7 +21,24 @@ from numba.extending import intrinsic
 from rayscreen.compiled.calls import link_by_address
 
 
-class _WideLower(lowering.Lower):
+class _Lower(lowering.Lower):
+    def extract_function_arguments(self) -> list[Any]:
+        """The caller keeps its arrays alive, so only a loop that may return one must count it."""
+        given = super().extract_function_arguments()
+        if not self.context.data_model_manager[self.fndesc.restype].contains_nrt_meminfo():
+            self.fnargs = list(map(self._borrowed, self.fndesc.argtypes, given))
+        return self.fnargs
+
+    def _borrowed(self, kind: Any, value: Any) -> Any:
+        """Without an owner, neither it nor its views cost an atomic count of references."""
+        if isinstance(kind, types.Array):
+            owner = self.context.data_model_manager[kind].get_field_position("meminfo")
+            return self.builder.insert_value(value, value.type.elements[owner](None), owner)
+        for index, member in enumerate(kind if isinstance(kind, types.BaseTuple) else ()):
+            inner = self._borrowed(member, self.builder.extract_value(value, index))
+            value = self.builder.insert_value(value, inner, index)
+        return value
+
     def pre_lower(self) -> None:
         super().pre_lower()
         # On Intel's AVX-512, LLVM vectorises at half width unless a function asks, to spare the
@@ -30,18 +47,18 @@ class _WideLower(lowering.Lower):
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
-class _WideLowering(typed_passes.NativeLowering):
-    _name = "rayscreen_wide_lowering"
-    lowering_class = _WideLower
+class _Lowering(typed_passes.NativeLowering):
+    _name = "rayscreen_lowering"
+    lowering_class = _Lower
 
 
-class _WideCompiler(compiler.CompilerBase):
-    """numba's own passes, at the whole vector width. The rest of the process is not affected."""
+class _Compiler(compiler.CompilerBase):
+    """numba's own passes, but for `_Lower`. The rest of the process is not affected."""
 
     def define_pipelines(self) -> list[Any]:
         manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
         manager.passes = [
-            (_WideLowering if step is typed_passes.NativeLowering else step, description)
+            (_Lowering if step is typed_passes.NativeLowering else step, description)
             for step, description in manager.passes
         ]
         manager.finalize()
@@ -53,7 +70,7 @@ _FLAGS: dict[str, Any] = {
     "fastmath": {"reassoc", "contract", "nsz", "arcp"},
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
-    "pipeline_class": _WideCompiler,
+    "pipeline_class": _Compiler,
 }
 
 

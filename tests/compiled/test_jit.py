@@ -1,4 +1,4 @@
-"""The compiled cache, on a small package of loops that uses the real decorators."""
+"""The compiler and its cache, on a small package of loops that uses the real decorators."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rayscreen.compiled import calls, jit
@@ -75,3 +76,19 @@ def test_spoilt_files_and_a_full_disk_cost_only_time(package):
     assert run(package, FULL_DISK) == ["2", "1.0", "0"]
     assert run(package) == ["2", "1.0", "0"]
     assert run(package) == ["2", "1.0", "2"]
+
+
+@jit.part
+def tail(pair):
+    return pair[0][1:]
+
+
+@jit.compiled
+def tail_of_a_temporary(size):
+    view = tail((np.arange(size) + 0.5, 0))
+    return view, np.full(size, -1.0)  # which would take the temporary's memory, were it free
+
+
+def test_a_returned_view_keeps_its_argument_alive():
+    view, _ = tail_of_a_temporary(100)
+    np.testing.assert_array_equal(view, np.arange(1, 100) + 0.5)
