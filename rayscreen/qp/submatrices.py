@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from rayscreen.compiled.calls import hosted
 from rayscreen.compiled.jit import compiled
@@ -58,6 +59,8 @@ class _Blocks(NamedTuple):
 
     rows: Array
     edges: Array
+    in_place: Array  # whether its rows follow each other, so that it needs no copy
+    flat: Array  # the whole matrix, and as much as the last row of such a view may overhang
     entries: Array
     places: Array  # where each matrix begins in `entries`
     filled: Array  # whether it is there already
@@ -72,15 +75,18 @@ class Submatrices:
     def __init__(self, gram: StoredGram, rows: Array, edges: Array) -> None:
         sizes = np.diff(edges)
         areas = sizes * (sizes + -sizes % PADDING)  # so that every row starts a cache line
+        gaps = np.append(0, np.diff(rows) != 1).cumsum()
+        in_place = gaps[edges[:-1]] == gaps[edges[1:] - 1]
+        areas[in_place] = 0
         self._gram, self._largest = gram, int(sizes.max())
         self._held_out = np.ascontiguousarray(gram.matrix[:, gram.size : gram.columns])
         self._are_kept = areas.sum() * gram.dtype.itemsize <= gram.block_bytes
         places = (areas.cumsum() - areas) * self._are_kept
         entries = gram.scratch("block", (int((places + areas).max()),))
         memory = np.zeros(len(rows)), np.zeros(len(rows)), np.zeros(len(sizes))
-        self._blocks = _Blocks(
-            rows, edges, entries, places, np.zeros(len(sizes), np.bool_), *memory
-        )
+        filled = np.zeros(len(sizes), np.bool_)
+        flat = as_strided(gram.matrix, (gram.matrix.size + gram.size,), (gram.dtype.itemsize,))
+        self._blocks = _Blocks(rows, edges, in_place, flat, entries, places, filled, *memory)
 
     def solve(self, terms: Terms, options: Options, start: Start | None) -> Joined:
         blocks, width = self._blocks, float((terms.hi - terms.lo).sum())
@@ -116,11 +122,16 @@ def _solve_each(
     for k in range(len(reports)):
         first, end, progress = blocks.edges[k], blocks.edges[k + 1], reports[k]
         m, rows = end - first, blocks.rows[first:end]
-        place, width = blocks.places[k], m + -m % PADDING
-        Q = blocks.entries[place : place + m * width].reshape(m, width)
-        if not blocks.filled[k]:
-            gather(whole.matrix, rows, rows, Q)
-            blocks.filled[k] = True
+        if blocks.in_place[k]:
+            # Its further columns, which are never read, run on into the next row.
+            width = whole.matrix.shape[1]
+            Q = blocks.flat[rows[0] * (width + 1) :][: m * width].reshape(m, width)
+        else:
+            place, width = blocks.places[k], m + -m % PADDING
+            Q = blocks.entries[place : place + m * width].reshape(m, width)
+            if not blocks.filled[k]:
+                gather(whole.matrix, rows, rows, Q)
+                blocks.filled[k] = True
         own = Terms(terms.p[first:end], terms.lo[first:end], terms.hi[first:end], *terms[3:])
         a, residual, room = found[0, first:end], found[1, first:end], np.empty((5, m))
         vectors = Vectors(a, residual, np.empty(m, np.bool_), room[0], room[1], room[2], room[3])
