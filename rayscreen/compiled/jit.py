@@ -34,7 +34,8 @@ class _Lower(lowering.Lower):
         if isinstance(kind, types.Array):
             owner = self.context.data_model_manager[kind].get_field_position("meminfo")
             return self.builder.insert_value(value, value.type.elements[owner](None), owner)
-        for index, member in enumerate(kind if isinstance(kind, types.BaseTuple) else ()):
+        members: Any = kind if isinstance(kind, types.BaseTuple) else ()
+        for index, member in enumerate(members):
             inner = self._borrowed(member, self.builder.extract_value(value, index))
             value = self.builder.insert_value(value, inner, index)
         return value

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayscreen.compiled.jit import compiled
-from rayscreen.deploy.kernel import Array
+from rayscreen.deploy.kernel import KERNELS, Array
 from rayscreen.qp import lapack
 
 _FARTHEST = 30.0  # keeps the products of kernel entries clear of subnormal numbers, which are slow
@@ -44,14 +44,8 @@ def likelihood(
     inverse = _squared_distances(squared * np.sqrt(per_square))
     if kernel == "laplacian":
         _add_differences(by_feature, inverse)
-    else:
-        np.sqrt(inverse, out=inverse)
-    np.minimum(inverse, _FARTHEST, out=inverse)
-    slope = np.exp(-inverse)  # to become −(dK/dr) / r, or −dK/dr for the Laplacian
-    if kernel == "matern12":
-        inverse, slope = slope, slope / np.maximum(inverse, _NEAREST)
-    else:
-        inverse = slope * (inverse + 1) if kernel == "matern32" else slope.copy()
+    slope = _to_exponents(inverse, kernel != "laplacian")
+    _to_entries(inverse, np.exp(slope, out=slope), KERNELS[kernel].nu or 0.0)
     variances = noise / weights
     inverse.flat[:: len(points) + 1] += variances
     if not lapack.cholesky(inverse):
@@ -65,16 +59,13 @@ def likelihood(
         targets.shape[1],
     )
     loss = (outputs * log_determinant + targets.size * math.log(amplitude) + misfit) / 2
-    # Twice the loss's gradient by the entries of K.
-    by_entries = inverse
-    by_entries *= outputs
-    by_entries -= np.dot(solved, solved.T / np.float32(amplitude))
-    by_noise = float(by_entries.diagonal() @ variances) / 2
-    by_entries *= slope
-    np.fill_diagonal(by_entries, 0)
+    # Twice the loss's gradient by the entries of K is outputs · inverse − solved · solvedᵀ / v.
+    solved /= math.sqrt(amplitude)
+    by_noise = float((outputs * inverse.diagonal() - np.vecdot(solved, solved)) @ variances) / 2
+    by_entries, totals = slope, _weigh(slope, inverse, np.ascontiguousarray(solved.T))
     by_points = np.empty_like(points)
     by_points[:, looped] = _signed_sums(by_feature, by_entries)
-    pulls = by_entries @ squared - by_entries.sum(axis=1)[:, None] * squared
+    pulls = by_entries @ squared - totals[:, None] * squared
     by_points[:, ~looped] = per_square * pulls
     return Likelihood(loss, by_points, (targets.size - misfit) / 2, by_noise)
 
@@ -83,7 +74,50 @@ def _squared_distances(points: Array) -> Array:
     lengths, ones = np.einsum("ij,ij->i", points, points), np.ones(len(points), np.float32)
     squares = np.c_[points, lengths, ones] @ np.c_[-2 * points, ones, lengths].T
     np.fill_diagonal(squares, 0)
-    return np.maximum(squares, 0, out=squares)
+    return squares
+
+
+@compiled
+def _to_exponents(distances: Array, squared: bool) -> Array:
+    """Make them plain distances, no farther than `_FARTHEST`, and return their negatives."""
+    exponents, zero, farthest = np.empty_like(distances), np.float32(0), np.float32(_FARTHEST)
+    for i in range(len(distances)):
+        for j in range(len(distances)):
+            r = max(distances[i, j], zero)
+            distances[i, j] = r = min(np.sqrt(r) if squared else r, farthest)
+            exponents[i, j] = -r
+    return exponents
+
+
+@compiled
+def _to_entries(distances: Array, decays: Array, nu: float) -> None:
+    """Turn r into K, and e⁻ʳ into −(dK/dr) / r, or into −dK/dr for the Laplacian's `nu` of 0."""
+    one, nearest = np.float32(1), np.float32(_NEAREST)
+    for i in range(len(distances)):
+        for j in range(len(distances)):
+            r, decay = distances[i, j], decays[i, j]
+            distances[i, j] = decay * (r + one) if nu == 1.5 else decay
+            decays[i, j] = decay / max(r, nearest) if nu == 0.5 else decay
+
+
+@compiled
+def _weigh(slope: Array, inverse: Array, solved: Array) -> Array:
+    """Off its diagonal, multiply `slope` by twice the gradient by K. Returns its rows' sums."""
+    size, outputs = len(slope), np.float32(len(solved))
+    totals, row = np.empty(size, np.float32), np.empty(size, np.float32)
+    for i in range(size):
+        for j in range(size):
+            row[j] = outputs * inverse[i, j]
+        for k in range(len(solved)):
+            own = solved[k, i]
+            for j in range(size):
+                row[j] -= own * solved[k, j]
+        row[i], total = 0, np.float32(0)
+        for j in range(size):
+            slope[i, j] *= row[j]
+            total += slope[i, j]
+        totals[i] = total
+    return totals
 
 
 @compiled

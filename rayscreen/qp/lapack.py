@@ -1,6 +1,6 @@
 """Triangular routines that work in place and release the GIL, which SciPy's wrappers hold.
 
-Matrices are C-contiguous, so Fortran sees their transposes: our upper triangle is its lower.
+Matrices have contiguous rows, so Fortran sees their transposes: our upper triangle is its lower.
 """
 
 import ctypes
@@ -14,6 +14,7 @@ from rayscreen.compiled.jit import compiled
 from rayscreen.qp.problem import Array
 
 _FEW_ROWS = 4  # for so few, BLAS spends most of its time in copying the triangle
+_SMALL_TRIANGLE = 96  # OpenBLAS inverts a larger one at a third of the speed of its products
 
 
 def multiply(rows: Array, out: Array, transposed: bool = False) -> None:
@@ -21,7 +22,9 @@ def multiply(rows: Array, out: Array, transposed: bool = False) -> None:
     count, size = map(_integer, rows.shape)
     form, order, inner = (b"N", size, count) if transposed else (b"T", count, size)
     one, zero = np.ones(1, rows.dtype), np.zeros(1, rows.dtype)
-    _call("blas", "syrk", b"L", form, order, inner, one, rows, size, zero, out, order)
+    _call(
+        "blas", "syrk", b"L", form, order, inner, one, rows, _stride(rows), zero, out, _stride(out)
+    )
 
 
 def cholesky(matrix: Array) -> bool:
@@ -31,7 +34,20 @@ def cholesky(matrix: Array) -> bool:
 
 def invert(upper: Array) -> bool:
     """Replace U by the upper triangle of (UᵀU)⁻¹. False if U is singular."""
-    return _on_triangle("potri", upper)
+    return _invert_triangle(upper) and _on_triangle("lauum", upper)
+
+
+def _invert_triangle(upper: Array) -> bool:
+    """By halves: the inverse of [A B; 0 C] has −A⁻¹BC⁻¹ in its corner."""
+    if len(upper) <= _SMALL_TRIANGLE:
+        return _on_triangle("trtri", upper, b"N")
+    half = len(upper) // 32 * 16
+    first, corner, second = upper[:half, :half], upper[:half, half:], upper[half:, half:]
+    if not (_invert_triangle(first) and _invert_triangle(second)):
+        return False
+    _by_triangle("trmm", corner, second, False)
+    _by_triangle("trmm", corner, first, False, side=b"R", factor=-1)
+    return True
 
 
 def divide(rows: Array, upper: Array, transposed: bool = False) -> None:
@@ -64,16 +80,25 @@ def multiply_by_transposed(rows: Array, upper: Array) -> None:
     _by_triangle("trmm", rows, upper, True)
 
 
-def _by_triangle(name: str, rows: Array, upper: Array, transposed: bool) -> None:
+def _by_triangle(
+    name: str, rows: Array, upper: Array, transposed: bool, side: bytes = b"L", factor: float = 1
+) -> None:
     count, size = map(_integer, rows.shape)
-    one, form = np.ones(1, rows.dtype), b"T" if transposed else b"N"
-    _call("blas", name, b"L", b"L", form, b"N", size, count, one, upper, size, rows, size)
+    form, matrices = b"T" if transposed else b"N", (upper, _stride(upper), rows, _stride(rows))
+    _call(
+        "blas", name, side, b"L", form, b"N", size, count, np.full(1, factor, rows.dtype), *matrices
+    )
 
 
-def _on_triangle(name: str, matrix: Array) -> bool:
+def _on_triangle(name: str, matrix: Array, *flags: bytes) -> bool:
     size, failed = _integer(len(matrix)), ctypes.c_int()
-    _call("lapack", name, b"L", size, matrix, size, ctypes.byref(failed))
+    _call("lapack", name, b"L", *flags, size, matrix, _stride(matrix), ctypes.byref(failed))
     return not failed.value
+
+
+def _stride(matrix: Array) -> Any:
+    """The leading dimension. NumPy may give a single row any stride."""
+    return _integer(max(matrix.strides[0] // matrix.itemsize, matrix.shape[1]))
 
 
 def _integer(value: int) -> Any:
@@ -82,7 +107,7 @@ def _integer(value: int) -> Any:
 
 def _call(library: str, name: str, *arguments: Any) -> None:
     arrays = [each for each in arguments if isinstance(each, np.ndarray)]
-    assert all(each.flags.carray and each.dtype == arrays[0].dtype for each in arrays)
+    assert all(each[:1].flags.carray and each.dtype == arrays[0].dtype for each in arrays)
     routine = _routine(library, {"f": "s", "d": "d"}[arrays[0].dtype.char] + name, len(arguments))
     routine(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments))
 
