@@ -23,7 +23,10 @@ from rayscreen.compiled.calls import link_by_address
 
 class _Lower(lowering.Lower):
     def extract_function_arguments(self) -> list[Any]:
-        """The caller keeps its arrays alive, so only a loop that may return one must count it."""
+        """The caller keeps its arrays alive, so only a loop that may return one must count it.
+
+        No loop may keep an argument in any other way, such as in a list.
+        """
         given = super().extract_function_arguments()
         if not self.context.data_model_manager[self.fndesc.restype].contains_nrt_meminfo():
             self.fnargs = list(map(self._borrowed, self.fndesc.argtypes, given))

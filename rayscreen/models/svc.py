@@ -13,7 +13,7 @@ from rayscreen.deploy.machine import Expansion
 from rayscreen.models.base import PairwiseClassifier
 from rayscreen.models.design import Design, precision_for, worth_storing
 from rayscreen.models.training import Fit, LazyMachine, TrainContext, TrainingSet, stacked
-from rayscreen.qp.gram import Sample, stored_gram
+from rayscreen.qp.gram import Buffers, Sample, stored_gram
 from rayscreen.qp.problem import Problem, Solution, Start, Terms
 from rayscreen.qp.solve import is_compiled_whole
 from rayscreen.qp.submatrices import Joined, Submatrices
@@ -226,9 +226,9 @@ def _designs(
     kept_all = separate or len(sizes) == 1
 
     def build() -> Iterator[Design]:
-        for index, span in enumerate(pairs.spans):
+        for span in pairs.spans:
             rows = pairs.rows[span]
-            buffers = workspace.buffers.part(index) if separate else workspace.buffers
+            buffers = Buffers(workspace.buffers.budget) if separate else workspace.buffers
             sample = data.sample if len(sizes) == 1 else _subsample(kernel, data, rows)
             yield Design(
                 kernel, sample, precision, buffers, context.threads, worth if kept_all else 0.0

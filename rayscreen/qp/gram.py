@@ -31,11 +31,6 @@ class Buffers:
         self._held: dict[str, Array] = {}
         self._last: dict[str, Array] = {}
         self._touched: dict[str, int] = {}
-        self._parts: dict[int, Buffers] = {}
-
-    def part(self, index: int) -> "Buffers":
-        """For one of several matrices that are kept at once. The caller divides the budget."""
-        return self._parts.setdefault(index, Buffers(self.budget))
 
     def take(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
         """An uninitialised array that stays valid until `name` is taken again."""

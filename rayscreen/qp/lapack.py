@@ -98,7 +98,9 @@ def _on_triangle(name: str, matrix: Array, *flags: bytes) -> bool:
 
 def _stride(matrix: Array) -> Any:
     """The leading dimension. NumPy may give a single row any stride."""
-    return _integer(max(matrix.strides[0] // matrix.itemsize, matrix.shape[1]))
+    stride = matrix.strides[0] // matrix.itemsize if len(matrix) > 1 else matrix.shape[1]
+    assert stride >= matrix.shape[1]
+    return _integer(stride)
 
 
 def _integer(value: int) -> Any:
