@@ -34,6 +34,8 @@ def head(private_folder):
     folder, port, dashboard = private_folder, free_port(), free_port()
     variables = os.environ | settings.local_cluster_settings(folder)
     variables.pop("RAY_ADDRESS", None)
+    # Ray Client's proxy forks a server for each client, and gRPC's fork handlers can abort it.
+    variables["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     ports = [f"--port={port}", f"--dashboard-port={dashboard}"]
     # The defaults are fixed numbers, which another cluster on this machine may hold.
     variables["CLIENT_PORT"] = str(free_port())
