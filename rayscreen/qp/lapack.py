@@ -53,6 +53,7 @@ def _invert_triangle(upper: Array) -> bool:
 def divide(rows: Array, upper: Array, transposed: bool = False) -> None:
     """Replace `rows`, or a single row, by rows · U⁻¹, or by rows · U⁻ᵀ."""
     if rows.ndim == 1 or len(rows) <= _FEW_ROWS:
+        _check(rows, upper)
         _substitute(np.atleast_2d(rows), upper, transposed)
     else:
         _by_triangle("trsm", rows, upper, transposed)
@@ -107,9 +108,13 @@ def _integer(value: int) -> Any:
     return ctypes.byref(ctypes.c_int(value))
 
 
+def _check(*arrays: Array) -> None:
+    assert all(each[:1].flags.carray and each.dtype == arrays[0].dtype for each in arrays)
+
+
 def _call(library: str, name: str, *arguments: Any) -> None:
     arrays = [each for each in arguments if isinstance(each, np.ndarray)]
-    assert all(each[:1].flags.carray and each.dtype == arrays[0].dtype for each in arrays)
+    _check(*arrays)
     routine = _routine(library, {"f": "s", "d": "d"}[arrays[0].dtype.char] + name, len(arguments))
     routine(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments))
 
